@@ -1,0 +1,65 @@
+"""A run's headline figures."""
+
+import math
+
+import numpy as np
+
+from labkit.record.record import Record, by_rank
+
+_WARM_UP = 10  # steps, or a quarter of a shorter run
+
+
+def throughput(record: Record) -> float:
+    """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
+    steps = record.columns("steps")
+    if not len(steps["rank"]):
+        return math.nan
+    ranks = by_rank(steps["rank"])
+    first_finish = min(steps["end"][rows[-1]] for rows in ranks)
+    total = 0.0
+    for rows in ranks:
+        rows = rows[: max(np.searchsorted(steps["start"][rows], first_finish), min(2, len(rows)))]
+        skipped = min(_WARM_UP, math.ceil((len(rows) - 1) / 4))
+        since = steps["end"][rows[skipped - 1]] if skipped else steps["start"][rows[0]]
+        total += steps["samples"][rows[skipped:]].sum() / (steps["end"][rows[-1]] - since)
+    return float(total)
+
+
+def accuracy(record: Record) -> float:
+    scores = record.columns("epochs")["accuracy"]
+    return float(scores[-1]) if len(scores) else math.nan
+
+
+def progress(record: Record) -> float:
+    """From 0 to 1, by whichever of the run's limits is nearest."""
+    if record.facts.status == "finished":
+        return 1.0
+    steps, settings = record.columns("steps"), record.facts.settings
+    if not len(steps["step"]):
+        return 0.0
+    shares = [0.0]
+    if settings.get("steps"):
+        shares.append(len(steps["step"]) / settings["workers"] / settings["steps"])
+    if settings.get("epochs"):
+        shares.append(steps["samples"].sum() / record.facts.data["train"] / settings["epochs"])
+    if settings.get("max_seconds"):
+        shares.append(steps["end"][-1] / settings["max_seconds"])
+    return min(float(max(shares)), 1.0)
+
+
+def headline(record: Record) -> str:
+    """One line: where the run stands, and how well and how fast it goes."""
+    facts = record.facts
+    parts = [facts.status + (f": {facts.note}" if facts.note else "")]
+    if math.isfinite(speed := throughput(record)):
+        parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} samples/s ({facts.clock}, {_transport(record)})")
+    if math.isfinite(score := accuracy(record)):
+        parts.append(f"accuracy {score:.1%}")
+    return ", ".join(parts)
+
+
+def _transport(record: Record) -> str:
+    facts = record.facts
+    if facts.clock == "virtual":
+        return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
+    return f"over {facts.transport}"

@@ -1,0 +1,33 @@
+"""The `labkit` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from labkit import __version__
+from labkit.cli import lab, train
+from labkit.errors import ConfigError, DataError, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 on success, 1 if a run failed, 2 for bad settings or data, and 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(prog="labkit", description="A laboratory for distributed training.")
+    parser.add_argument("--version", action="version", version=f"labkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for module in (lab, train):
+        name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(main=module.main, parser=command)
+        module.add_arguments(command)
+    arguments, unknown = parser.parse_known_args(argv)
+    if arguments.command == "lab":
+        arguments.for_jupyter = unknown
+    elif unknown:
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return arguments.main(arguments)
+    except (ConfigError, DataError, RunError) as error:
+        print(f"labkit: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,96 @@
+"""What a runtime supplies to each rank. Everything else in the textbook is written on these few calls."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import DTypeLike
+
+from labkit.config.straggler import Straggler
+from labkit.device import Array, Cost, Shape
+from labkit.record.events import Recorder
+
+
+class Handle(Protocol):
+    """Something that has been started and will complete."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def wait(self) -> Any:
+        """Block until it completes, and return its result."""
+
+
+@dataclass(slots=True)
+class Parcel:
+    """A message that has arrived. `data` may be the sender's own memory, until `release` is called."""
+
+    source: int
+    header: bytes
+    data: Array
+    release: Callable[[], None]
+    wire: tuple[float, float] | None  # when it travelled; None if reading `data` is what moves it
+
+
+class Endpoint(ABC):
+    """One rank's link to all others. Workers have the addresses below `workers`; servers follow."""
+
+    def __init__(self, address: int, workers: int, hosts: Sequence[int], recorder: Recorder):
+        self.address = address
+        self.workers = workers
+        self.hosts = tuple(hosts)  # by address
+        self.recorder = recorder
+        self.role, self.rank = role_and_rank(address, workers)
+        self.changes: deque[dict[str, Any]] = deque()  # the runtime appends what the user asks for
+        self.slowdowns: dict[str, tuple[float, float]] = {}  # phase -> (delay, factor)
+        self.delayed: dict[tuple[str, int], int] = {}  # (phase, peer) -> the last step that was delayed
+        self.stores: list[Any] = []  # those that this rank has opened, to be closed when it returns
+
+    def slow_down(self, stragglers: Sequence[Straggler]) -> None:
+        """Adopt those of `stragglers` that name this rank, in place of any earlier ones."""
+        has_servers = len(self.hosts) > self.workers
+        slowdowns: dict[str, tuple[float, float]] = {}
+        for straggler in stragglers:
+            role = "server" if straggler.phase == "update" and has_servers else "worker"
+            if (role, straggler.rank) == (self.role, self.rank):
+                delay, factor = slowdowns.get(straggler.phase, (0.0, 1.0))
+                slowdowns[straggler.phase] = delay + straggler.delay, factor * straggler.factor
+        self.slowdowns = slowdowns
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        """Memory that `post` can move without an extra copy."""
+
+    @abstractmethod
+    def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:
+        """Lend contiguous `x` until the handle completes, which may be only once it is released."""
+
+    @abstractmethod
+    def take(self, space: str, source: int | None) -> Parcel:
+        """Wait for the next parcel in `space` from `source`, or from anyone."""
+
+    @abstractmethod
+    def spawn(self, lane: str, function: Callable[[], Any]) -> Handle:
+        """Run `function` after the lane's earlier ones, beside the caller. If it raises, the run fails."""
+
+    @abstractmethod
+    def time(self) -> float:
+        """Seconds since the run began, on a clock that all ranks share."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    def duration(self, cost: Cost) -> float:
+        """The least time that work of this cost takes here."""
+
+
+def role_and_rank(address: int, workers: int) -> tuple[str, int]:
+    return ("worker", address) if address < workers else ("server", address - workers)
+
+
+def name_of(address: int, workers: int) -> str:
+    """How errors speak of a rank."""
+    return f"rank {address}" if address < workers else f"server {address - workers}"

@@ -1,0 +1,81 @@
+"""A cluster that exists only on the virtual clock."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from labkit.config import presets, units
+from labkit.config.validated import Count, Index, NonNegative, Positive, Validated
+from labkit.errors import ConfigError, check_choice
+
+
+class VirtualCluster(Validated):
+    """Pass one as `cluster=` to have times computed, not measured. See docs/virtual-cluster.md.
+
+    >>> VirtualCluster(network="25gbe", gpu="a100", gpus_per_host=8).replace(latency="20 us")
+    labkit.VirtualCluster(network='25gbe', gpu='a100', gpus_per_host=8, latency='20 us')
+    """
+
+    network: str = "10gbe"
+    gpu: str = "v100"
+    gpus_per_host: Count = 1
+    hosts: Count | None = None  # None: as many as a run can use
+
+    jitter: Annotated[NonNegative, Field(le=1)] = 0.0
+    slow_hosts: dict[Index, Positive] = Field(default_factory=dict)
+    slow_links: dict[Index | tuple[Index, Index], Positive] = Field(default_factory=dict)
+
+    # Each of these replaces a preset's figure.
+    bandwidth: str | None = None
+    link_efficiency: Annotated[Positive, Field(le=1)] | None = None
+    latency: str | None = None
+    message_cost: str | None = None
+    curve: tuple[tuple[Index, Positive], ...] = ()  # a lone message's bytes, and its seconds
+    bus_bandwidth: str | None = None
+    server_bandwidth: str | None = None
+    memory_bandwidth: str | None = None
+    tflops: Positive | None = None
+    launch_time: str | None = None
+
+    @field_validator("network", "gpu", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("bandwidth", "bus_bandwidth", "server_bandwidth", "memory_bandwidth", mode="before")
+    @classmethod
+    def _is_a_bandwidth(cls, value: Any) -> Any:
+        if value is not None:
+            units.bytes_per_second(value)
+        return value
+
+    @field_validator("latency", "message_cost", "launch_time", mode="before")
+    @classmethod
+    def _is_a_time(cls, value: Any) -> Any:
+        if value is not None:
+            units.seconds(value)
+        return value
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        check_choice("network", self.network, presets.NETWORKS)
+        check_choice("gpu", self.gpu, presets.GPUS)
+        if any(left[0] >= right[0] for left, right in pairwise(self.curve)):
+            raise ConfigError("curve should list (bytes, seconds) with the sizes rising.")
+        return self
+
+    def replace(self, **changes: Any) -> "VirtualCluster":
+        """This cluster with some settings changed. A new network drops what was known of the old one."""
+        stale = {"curve"} if changes.keys() & {"bandwidth", "link_efficiency", "latency"} else set()
+        if "network" in changes:
+            stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost"}
+        return VirtualCluster(**{name: x for name, x in self._given().items() if name not in stale} | changes)
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    def __repr__(self) -> str:
+        return f"labkit.VirtualCluster({', '.join(f'{name}={x!r}' for name, x in self._given().items())})"
+
+    __str__ = __repr__

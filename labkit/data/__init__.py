@@ -1,0 +1,1 @@
+"""Datasets: finding and reading them, and dealing them out to workers."""

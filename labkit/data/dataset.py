@@ -1,0 +1,159 @@
+"""Labelled samples, ready to train on."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.device import Array, Shape
+from labkit.errors import ConfigError, DataError
+
+_MODEST = 8.0  # features no larger than this train well as they are
+
+
+@dataclass
+class Samples:
+    """Features and labels as a reader found them."""
+
+    source: str
+    x: Array
+    y: Array
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Array) -> "Samples":
+        return Samples(self.source, self.x[rows], self.y[rows])
+
+    @classmethod
+    def checked(cls, source: str, x: Any, y: Any) -> "Samples":
+        try:
+            x, y = np.asarray(x), np.asarray(y)
+            x = x if x.dtype == np.uint8 else _as_float32(x)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{source}: the features are not a table of numbers ({error}).") from None
+        x = x[:, None] if x.ndim == 1 else x
+        y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+        if y.ndim != 1:
+            raise DataError(
+                f"{source}: labels have shape {y.shape}; give one a sample (one-hot: use argmax)."
+            )
+        if x.ndim == 0 or len(x) != len(y) or not x.size:
+            raise DataError(f"{source}: there are {len(y)} labels for features of shape {x.shape}.")
+        if x.dtype != np.uint8 and not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
+            raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
+        return cls(source, x, _checked_labels(source, y))
+
+
+def _as_float32(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        raise TypeError("they are complex")
+    with np.errstate(over="ignore"):
+        return x.astype("float32")
+
+
+def _checked_labels(source: str, y: Array) -> Array:
+    if y.dtype == object:
+        missing = [
+            row for row, label in enumerate(y) if not isinstance(label, str | int | float | np.generic)
+        ]
+        missing = missing or [row for row, label in enumerate(y) if label != label]
+        if missing:
+            raise DataError(f"{source}: sample {missing[0]} has no label.")
+        y = np.array(y.tolist())
+    if y.dtype.kind == "f":
+        if not (whole := np.isfinite(y) & (y == np.round(y))).all():
+            row = whole.argmin()
+            raise DataError(f"{source}: sample {row} has the label {y[row]}, which is no class.")
+        y = y.astype("int64")
+    return y
+
+
+@dataclass
+class Split:
+    """Samples whose labels are class numbers. Features are stored as read, and scaled batch by batch."""
+
+    x: Array
+    y: Array
+    shift: Array
+    scale: Array
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def batch(self, rows: Array | slice) -> tuple[Array, Array]:
+        x = self.x[rows].astype("float32")
+        x -= self.shift
+        x *= self.scale
+        return x, self.y[rows]
+
+
+@dataclass
+class Dataset:
+    train: Split
+    validation: Split | None
+    classes: list[Any]  # the labels, in the order of the model's outputs
+    scaling: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.train.x.shape[1:]
+
+    @classmethod
+    def of(cls, train: Samples, validation: Samples | float) -> "Dataset":
+        """A fraction as `validation` holds out that much of `train`, the same samples whatever the seed."""
+        if not isinstance(validation, Samples):
+            held = round(len(train) * validation)
+            if validation and not 0 < held < len(train):
+                raise ConfigError(f"validation={validation} cannot divide {len(train)} samples; use 0.")
+            order = np.random.default_rng(0).permutation(len(train))
+            train, validation = train[np.sort(order[held:])], train[np.sort(order[:held])]
+        if validation.x.shape[1:] != train.x.shape[1:]:
+            raise DataError(
+                f"{validation.source}: validation samples have shape {validation.x.shape[1:]}, "
+                f"but training samples have {train.x.shape[1:]}."
+            )
+        if (validation.y.dtype.kind in "US") != (train.y.dtype.kind in "US"):
+            raise DataError(
+                f"{validation.source}: one of training and validation has text labels, and one not."
+            )
+        classes, labels = np.unique(np.concatenate([train.y, validation.y]), return_inverse=True)
+        if len(classes) < 2:
+            raise DataError(f"{train.source}: every sample has the same label, so there is nothing to learn.")
+        scaling, shift, scale = _scaling(train.x)
+        held_out = Split(validation.x, labels[len(train) :], shift, scale) if len(validation) else None
+        return cls(Split(train.x, labels[: len(train)], shift, scale), held_out, classes.tolist(), scaling)
+
+    def token(self) -> str:
+        """A digest of the contents."""
+        digest = hashlib.sha256()
+        for split in filter(None, (self.train, self.validation)):
+            for array in map(np.ascontiguousarray, (split.x, split.y, split.shift, split.scale)):
+                digest.update(f"{array.shape}{array.dtype}".encode())
+                digest.update(array.data)
+        return digest.hexdigest()
+
+    def summary(self) -> dict[str, Any]:
+        """What the record keeps: enough to feed the trained weights new samples."""
+        return {
+            "train": len(self.train),
+            "validation": len(self.validation or ()),
+            "shape": list(self.shape),
+            "classes": [label if isinstance(label, int | str) else str(label) for label in self.classes],
+            "scaling": self.scaling,
+            "shift": self.train.shift.tolist(),
+            "scale": self.train.scale.tolist(),
+        }
+
+
+def _scaling(x: Array) -> tuple[str, Array, Array]:
+    """Bytes go to 0..1. Other features stay as they are if they are modest, else they are standardised."""
+    zero, one = np.float32(0), np.float32(1)
+    if x.dtype == np.uint8:
+        return "divided by the largest value", zero, one / max(x.max(), 1)
+    if max(x.max(), -x.min()) <= _MODEST:
+        return "none", zero, one
+    axis = 0 if x.ndim == 2 else None  # a table's columns have units of their own; an image's pixels do not
+    mean, spread = (statistic(axis, dtype="float64").astype("float32") for statistic in (x.mean, x.std))
+    return "standardised", mean, one / np.where(spread > 0, spread, one)

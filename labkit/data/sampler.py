@@ -1,0 +1,43 @@
+"""Which samples each worker takes at each step.
+
+Every worker shuffles the same way and takes its own part of each global batch. So N workers see exactly
+what one would see with the whole batch, and all of them take the same number of steps.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from labkit.device import Array
+
+
+@dataclass
+class Share:
+    rows: Array  # this worker's samples; an epoch's last batch may leave it none
+    total: int  # over all workers
+
+
+class Sampler:
+    """With no `length`, as for a `Profile`, there is one endless epoch."""
+
+    def __init__(self, length: int | None, seed: int):
+        self.seen = 0  # samples, over all workers and epochs
+        self._length = length
+        self._seed = seed
+        self._order: tuple[int, Array] = (-1, None)
+
+    @property
+    def epochs(self) -> float:
+        """How many have gone by."""
+        return self.seen / self._length if self._length else 0.0
+
+    def take(self, global_batch: int, rank: int, workers: int) -> Share:
+        if self._length is None:
+            batch = np.arange(global_batch)
+        else:
+            epoch, offset = divmod(self.seen, self._length)
+            if self._order[0] != epoch:
+                self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(self._length)
+            batch = self._order[1][offset : offset + global_batch]
+        self.seen += len(batch)
+        return Share(batch[rank::workers], len(batch))

@@ -1,0 +1,49 @@
+"""The errors that labkit raises, and the wording that they share."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Any
+
+
+class ConfigError(ValueError):
+    """A setting is wrong. The message names it and the fix; nothing was started."""
+
+
+class DataError(ValueError):
+    """A dataset or a saved run cannot be read. The message names the file and the place."""
+
+
+class RunError(RuntimeError):
+    """A run failed. The text is one sentence on the first cause, then its traceback if it has one."""
+
+    run: Any = None  # the `Run`, with all that was recorded before it failed
+
+    def __init__(self, summary: str, role: str | None = None, rank: int | None = None, traceback: str = ""):
+        super().__init__(summary)
+        self.summary = summary
+        self.role = role
+        self.rank = rank
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n\n{self.traceback}".rstrip()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"summary": self.summary, "role": self.role, "rank": self.rank, "traceback": self.traceback}
+
+
+class Aborted(BaseException):
+    """Unwinds a rank whose run is over. It is no `Exception`, so that user code does not swallow it."""
+
+
+def did_you_mean(word: object, choices: Collection[str]) -> str:
+    """A question that offers the nearest choice, after a space; empty if none is near."""
+    nearest = get_close_matches(str(word).lower(), list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
+    """Raise `ConfigError` unless `value` is one of `choices`."""
+    if not (isinstance(value, str) and value in choices):
+        hint = did_you_mean(value, choices)
+        raise ConfigError(f"{setting}={value!r} is not known.{hint} Choose from: {', '.join(choices)}.")

@@ -1,0 +1,202 @@
+"""Carries one job from start to end on a thread of the caller, and keeps its record saved."""
+
+import atexit
+import os
+import socket
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import psutil
+
+from labkit import __version__
+from labkit.config.cluster import VirtualCluster
+from labkit.config.settings import Deployment
+from labkit.errors import ConfigError, RunError
+from labkit.record.record import Facts, Record
+from labkit.record.storage import Journal
+from labkit.runtime.job import Execution, Job
+
+_SAVE_EVERY = 5.0  # seconds
+_GRACE = 5.0  # seconds without a sign of life, after Stop, before the run is aborted
+
+_live: set["Driver"] = set()
+
+
+def check_cluster(cluster: Any, deployment: Deployment) -> None:
+    """Raise `ConfigError` for what can be known to be impossible before anything starts."""
+    if isinstance(cluster, VirtualCluster):
+        from labkit.runtime.virtual.hardware import hosts_of
+
+        hosts_of(cluster, deployment)
+        if deployment.transport != "auto":
+            raise ConfigError("transport is for real clusters; a VirtualCluster has network= instead.")
+    elif cluster is None:
+        from labkit.runtime.dask.embedded import check_local
+
+        check_local(deployment)
+    elif not (
+        isinstance(cluster, str) or hasattr(cluster, "scheduler_address") or hasattr(cluster, "submit")
+    ):
+        raise ConfigError(
+            f"cluster={cluster!r:.80} is not valid: it should be a Dask Client or cluster, a scheduler's "
+            "address, or a labkit.VirtualCluster(...)."
+        )
+    elif getattr(cluster, "status", None) == "closed":
+        raise ConfigError("cluster is a Dask Client that has been closed; make a new one.")
+
+
+def deployment_of(settings: Deployment) -> Deployment:
+    """Just what a runtime needs, without the model and the data."""
+    return Deployment(**{name: getattr(settings, name) for name in Deployment.model_fields})
+
+
+def new_record(name: str, settings: Deployment, cluster: Any) -> Record:
+    facts = Facts(name, settings.to_json(), "virtual" if isinstance(cluster, VirtualCluster) else "measured")
+    facts.created, facts.labkit = datetime.now().astimezone().isoformat(timespec="seconds"), __version__
+    facts.owner = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": psutil.Process().create_time(),
+    }
+    return Record(facts)
+
+
+class Driver:
+    """`conclude` takes the workers' results, and returns the run's last status."""
+
+    def __init__(
+        self,
+        job: Job,
+        record: Record,
+        cluster: Any,
+        conclude: Callable[[list[Any]], str],
+        journal: Journal | None = None,
+        after: "Driver | None" = None,
+    ):
+        self.ended = threading.Event()
+        self._job = job
+        self._record = record
+        self._conclude = conclude
+        self._journal = journal
+        self._saved = -_SAVE_EVERY
+        self._abort = False
+        self._stopping: tuple[float, int] | None = None  # since when the run has had this many spans
+        self._lock = threading.Lock()
+        _live.add(self)
+        threading.Thread(target=self._drive, args=(cluster, after), name="labkit-driver", daemon=True).start()
+
+    def change(self, **change: Any) -> None:
+        with self._lock:
+            self._job.changes.append(change | {"id": len(self._job.changes)})
+
+    def stop(self) -> None:
+        """Ask the ranks to end at a consistent step."""
+        if self._stopping is None:
+            self._stopping = time.monotonic(), -1
+            self.change(stop=True)
+
+    def abort(self) -> None:
+        self._abort = True
+
+    def _drive(self, cluster: Any, after: "Driver | None") -> None:
+        facts, status, error = self._record.facts, "failed", None
+        try:
+            if after:
+                after.stop()
+                after.ended.wait()
+            results = self._follow(_execute(self._job, self._record, cluster))
+            status = "stopped" if results is None else self._conclude(results)
+        except RunError as failure:
+            error = failure.to_json()
+        except BaseException as failure:
+            error = RunError(f"The run failed with {failure!r}.", traceback=traceback.format_exc()).to_json()
+        finally:
+            facts.error, facts.note, self._record.horizon = error, "", float("inf")
+            self._save(status=status)
+            self._job.data = None
+            facts.status = status
+            _live.discard(self)
+            self.ended.set()
+
+    def _follow(self, execution: Execution) -> list[Any] | None:
+        """The workers' results, or None if the run was aborted."""
+        try:
+            while not self._should_abort():
+                if time.monotonic() - self._saved > _SAVE_EVERY:
+                    self._save()
+                next(execution)
+        except StopIteration as end:
+            return end.value
+        finally:
+            execution.close()
+        return None
+
+    def _should_abort(self) -> bool:
+        if self._abort or self._stopping is None:
+            return self._abort
+        if (spans := len(self._record.columns("spans")["rank"])) != self._stopping[1]:
+            self._stopping = time.monotonic(), spans
+        return self._record.facts.status == "queued" or time.monotonic() - self._stopping[0] > _GRACE
+
+    def _save(self, **final: Any) -> None:
+        self._saved = time.monotonic()
+        if self._journal:
+            try:
+                self._journal.flush(**final)
+            except OSError as error:
+                warnings.warn(
+                    f"The run cannot be saved in {self._journal.folder} ({error.strerror}). "
+                    "It is still in memory: run.save(path) writes it elsewhere.",
+                    stacklevel=1,
+                )
+
+
+def _execute(job: Job, record: Record, cluster: Any) -> Execution:
+    # Imported late: a virtual run has no use for Dask, which is slow to import.
+    if isinstance(cluster, VirtualCluster):
+        from labkit.runtime.virtual import process
+
+        return process.execute(job, record, cluster)
+    from labkit.runtime.dask import supervisor
+
+    return supervisor.execute(job, record, cluster)
+
+
+def count_dask_workers(cluster: Any) -> int:
+    from labkit.runtime.dask.supervisor import connected
+
+    check_cluster(cluster, Deployment())
+    with connected(cluster) as client:
+        return len(client.nthreads())
+
+
+def warm_up(ranks: int) -> None:
+    """Start the embedded cluster in the background, so that it is ready by the first launch."""
+
+    def start() -> None:
+        from labkit.runtime.dask.embedded import check_local, embedded
+
+        with suppress(ConfigError, RunError):  # the launch will say so
+            check_local(Deployment(workers=ranks))
+            embedded().grow_to(ranks)
+
+    threading.Thread(target=start, name="labkit-warm-up", daemon=True).start()
+
+
+def _stop_all() -> None:
+    """When Python exits, runs that are still going are stopped and saved."""
+    drivers = list(_live)
+    for driver in drivers:
+        driver.stop()
+    for driver in drivers:
+        driver.ended.wait(_GRACE)
+
+
+# Unlike `atexit`, this runs before Dask and the embedded cluster shut down, whenever those were started.
+getattr(threading, "_register_atexit", atexit.register)(_stop_all)

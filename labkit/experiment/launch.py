@@ -1,0 +1,57 @@
+"""Starting a training run."""
+
+import dataclasses
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from labkit.config.cluster import VirtualCluster
+from labkit.experiment.driver import Driver, deployment_of, new_record
+from labkit.experiment.plan import make_plan
+from labkit.experiment.progress import show_bar
+from labkit.experiment.run import Run
+from labkit.kvstore.compressors import make_compressor
+from labkit.kvstore.registry import name_of
+from labkit.kvstore.server import serve
+from labkit.record.record import Record
+from labkit.record.storage import Journal, new_run_folder
+from labkit.runtime.job import Job, pack_program
+from labkit.training import loop
+
+
+def launch(*, cluster: Any = None, **settings: Any) -> Run:
+    """Start a training run, and return it at once. docs/settings.md lists the settings."""
+    return start(settings, cluster)
+
+
+def train(*, cluster: Any = None, **settings: Any) -> Run:
+    """`launch`, show a progress bar, and wait for the end."""
+    run = launch(cluster=cluster, **settings)
+    show_bar(run)
+    return run.wait()
+
+
+def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, after: Run | None = None) -> Run:
+    """`after` is a run to stop first, and whose Dask workers to take over, once the settings prove good."""
+    plan = make_plan(settings, cluster)
+    config, data = plan.config, plan.data
+    for_ranks = config.model_copy(update={"model": plan.blueprint, "dataset": None, "validation": None})
+    hollow = data is None and isinstance(cluster, VirtualCluster)
+    program = pack_program(
+        partial(loop.train, for_ranks, hollow), partial(serve, compressor=make_compressor(config.compression))
+    )
+    job = Job(deployment_of(config), program, data, data.token() if data else "", pace)
+
+    folder = new_run_folder(config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}")
+    record = new_record(config.name or folder.name, config, cluster)
+    layers = plan.blueprint.describe(*((data.shape, len(data.classes)) if data else ((), 0)))
+    record.facts.layers = [dataclasses.asdict(layer) for layer in layers]
+    record.facts.data = data.summary() if data else {}
+    previous = after._driver if after else None
+    driver = Driver(job, record, cluster, partial(_conclude, record), Journal(record, folder), previous)
+    return Run(record, config, folder, driver)
+
+
+def _conclude(record: Record, results: list[loop.Result]) -> str:
+    record.weights = results[0].weights
+    return "stopped" if any(result.stopped for result in results) else "finished"

@@ -1,0 +1,103 @@
+"""Checks a training run's settings against each other, in the caller, before anything starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from labkit.comm.allreduce import ALGORITHMS
+from labkit.config.cluster import VirtualCluster
+from labkit.config.settings import Config
+from labkit.data.dataset import Dataset
+from labkit.data.sources import load_dataset
+from labkit.errors import ConfigError, check_choice
+from labkit.experiment.driver import check_cluster
+from labkit.experiment.run import check_batch
+from labkit.kvstore.compressors import make_compressor
+from labkit.kvstore.registry import check_pairing, kind_of, name_of
+from labkit.nn.model import Blueprint
+from labkit.nn.profile import Profile
+from labkit.nn.zoo import IMAGENET_MODELS, MODELS
+from labkit.optimizer import OPTIMIZERS
+
+_EPOCHS = 20
+_PROFILE_STEPS = 10
+
+
+@dataclass
+class Plan:
+    config: Config  # as the user gave it, with defaults filled in
+    blueprint: Blueprint
+    data: Dataset | None
+
+
+def make_plan(settings: dict[str, Any], cluster: Any) -> Plan:
+    config = Config.of(**_with_defaults(settings))
+    blueprint = _blueprint(config.model)
+    _check_exchange(config)
+    check_choice("optimizer", config.optimizer, OPTIMIZERS)
+    check_cluster(cluster, config)
+    if isinstance(blueprint, Profile):
+        _check_profile(config, blueprint, cluster)
+        return Plan(config, blueprint, None)
+    data = load_dataset(config.dataset, config.validation)
+    check_batch(config, len(data.train))
+    return Plan(config, blueprint, data)
+
+
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(settings)
+    kvstore = settings.get("kvstore", "dist_sync")
+    if not kind_of(kvstore).servers:
+        settings["servers"] = 0  # so that one set of settings can be tried on every store
+    elif settings.get("servers") is None:
+        settings["servers"] = 1
+    elif settings["servers"] == 0:
+        raise ConfigError(f"servers=0 is not valid for {kvstore}: use 1 or more, or kvstore='allreduce'.")
+    profile = isinstance(settings.get("model"), Profile)
+    if profile:
+        settings["dataset"] = None
+    if all(settings.get(limit) is None for limit in ("epochs", "steps", "max_seconds")):
+        settings |= {"steps": _PROFILE_STEPS} if profile else {"epochs": _EPOCHS}
+    return settings
+
+
+def _blueprint(model: Any) -> Blueprint:
+    if isinstance(model, Blueprint):
+        return model
+    if not isinstance(model, str):
+        raise ConfigError(f"model={model!r:.80} should be a name, labkit.nn.mlp(...) or a labkit.Profile.")
+    if model in IMAGENET_MODELS:
+        raise ConfigError(f"model={model!r} can be timed but not trained: use labkit.Profile({model!r}).")
+    check_choice("model", model, MODELS)
+    return MODELS[model]()
+
+
+def _check_exchange(config: Config) -> None:
+    if not callable(config.algorithm):
+        check_choice("algorithm", config.algorithm, ["auto", *ALGORITHMS])
+    compressor = make_compressor(config.compression)
+    check_pairing(config.kvstore, compressor, config.algorithm)
+    if config.priority and not config.servers:
+        raise ConfigError(
+            f"priority reorders traffic to servers, and {name_of(config.kvstore)} has none: "
+            "its collectives must start in the same order on every rank."
+        )
+    if compressor and config.dtype == "float16":
+        raise ConfigError(
+            "compression cannot be used with dtype='float16': its gradients travel in half precision "
+            "already, and a residual would not survive a change of the loss scale."
+        )
+
+
+def _check_profile(config: Config, profile: Profile, cluster: Any) -> None:
+    in_epochs = {
+        "epochs": config.epochs,
+        "lr_epochs": config.lr_epochs,
+        "warmup_epochs": config.warmup_epochs,
+    }
+    for name, value in in_epochs.items():
+        if value:
+            raise ConfigError(f"A Profile has no dataset, so {name} means nothing; limit it with steps=.")
+    if profile.samples_per_second is None and not isinstance(cluster, VirtualCluster):
+        raise ConfigError(
+            f"On a real cluster {profile} needs samples_per_second=, as no GPU preset times it."
+        )

@@ -1,0 +1,38 @@
+"""Following a run from a terminal or a cell."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from labkit.analysis import summary
+from labkit.errors import RunError
+from labkit.experiment.run import Run
+
+_REFRESH = 0.25  # seconds
+
+
+def ticks(run: Run) -> Iterator[None]:
+    """Yield a few times a second, and once more when the run has ended."""
+    ended = False
+    while not ended:
+        with suppress(TimeoutError, RunError):
+            run.wait(_REFRESH)
+        ended = run.status not in ("queued", "running")
+        yield
+
+
+def show_bar(run: Run) -> None:
+    """Return when the run has ended. Where nobody is watching, as in a log file, draw nothing."""
+    from tqdm.auto import tqdm
+
+    watched = "ipykernel" in sys.modules or sys.stderr.isatty()
+    layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
+    try:
+        with tqdm(total=100, bar_format=layout, disable=not watched) as bar:
+            for _ in ticks(run):
+                if watched:
+                    bar.n = int(100 * summary.progress(run._record))
+                    bar.set_description_str(summary.headline(run._record))
+    except KeyboardInterrupt:
+        run._interrupt()
+        raise

@@ -1,0 +1,61 @@
+"""Running any function on every worker."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from labkit.comm.comm import Comm
+from labkit.config.settings import Deployment
+from labkit.errors import ConfigError
+from labkit.experiment.driver import Driver, check_cluster, new_record
+from labkit.experiment.run import Run
+from labkit.kvstore.compressors import make_compressor
+from labkit.kvstore.server import leave, serve
+from labkit.runtime.job import Job, pack_program
+
+
+class Results(list[Any]):
+    """What each worker returned, by rank. `run` has the timeline."""
+
+    run: Run
+
+
+def spmd(
+    function: Callable[[Comm], Any], *, cluster: Any = None, compression: Any = None, **settings: Any
+) -> Results:
+    """Call `function(comm)` on every worker, with `servers` parameter servers beside them, and wait.
+
+    It takes the settings that say who runs where. `compression` gives the servers the code of a
+    `Compressor` of your own, for `set_gradient_compression`.
+    """
+    if not callable(function):
+        raise ConfigError(f"spmd takes a function of one argument, comm; got {function!r:.80}.")
+    deployment = Deployment(**settings)
+    check_cluster(cluster, deployment)
+    program = pack_program(
+        partial(_worker, function), partial(serve, compressor=make_compressor(compression))
+    )
+    record = new_record(deployment.name or getattr(function, "__name__", "spmd"), deployment, cluster)
+    results = Results()
+
+    def conclude(values: list[Any]) -> str:
+        results.extend(values)
+        return "finished"
+
+    driver = Driver(Job(deployment, program), record, cluster, conclude)
+    results.run = Run(record, deployment, None, driver)
+    try:
+        while not driver.ended.wait(0.2):
+            pass
+    except KeyboardInterrupt:  # a function has no step at which to stop
+        driver.abort()
+        driver.ended.wait()
+        raise
+    results.run.wait()
+    return results
+
+
+def _worker(function: Callable[[Comm], Any], comm: Comm, data: None) -> Any:
+    result = function(comm)
+    leave(comm)
+    return result

@@ -1,0 +1,70 @@
+"""Applies a compressor to a flat run of tensors, with error feedback."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from labkit.comm.comm import Comm
+from labkit.device import Array, Shape, has_values, namespace
+from labkit.kvstore.compressors import Compressor
+
+
+class Codec:
+    """`state` keeps the residual and each tensor's own state. A `Profile`'s arrays get sizes but no work."""
+
+    def __init__(self, comm: Comm, compressor: Compressor, shapes: Sequence[Shape], state: dict[str, Any]):
+        self.state = state
+        self._comm = comm
+        self._compressor = compressor
+        self._shapes = shapes
+        self._starts = [0, *accumulate(map(math.prod, shapes))]
+        self._packed_starts = [0, *accumulate(int(compressor.wire_size(shape)) for shape in shapes)]
+        self.nbytes = self._packed_starts[-1]
+        compressor._log = comm.log
+
+    def tensors(self, x: Array) -> Iterator[tuple[int, Array]]:
+        """Views of flat `x`, one a tensor, with their positions."""
+        for position, shape in enumerate(self._shapes if has_values(x) else ()):
+            yield position, x[self._starts[position] : self._starts[position + 1]].reshape(shape)
+
+    def state_of(self, position: int) -> dict[str, Any]:
+        return self.state.setdefault("tensors", {}).setdefault(str(position), {})
+
+    def with_residual(self, x: Array) -> Array:
+        """What is owed: `x`, plus all that earlier steps failed to send. Subtract from it what gets sent."""
+        if "residual" not in self.state:
+            self.state["residual"] = namespace(x).zeros_like(x)
+        self.state["residual"] += x
+        return self.state["residual"]
+
+    def pack(self, x: Array) -> Array:
+        compressor, packed = self._compressor, self._comm.empty_like(x, self.nbytes, "uint8")
+        for position, tensor in self.tensors(self.with_residual(x) if compressor.error_feedback else x):
+            code = np.ascontiguousarray(compressor.encode(tensor, self.state_of(position)))
+            room = self._room(packed, position)
+            if code.nbytes != room.nbytes:
+                raise ValueError(
+                    f"{type(compressor).__name__}.encode gave {code.nbytes} bytes for the shape "
+                    f"{tensor.shape}, but its wire_size is {room.nbytes}; it must follow from the shape alone"
+                )
+            room[...] = code.reshape(-1).view("uint8")
+            if compressor.error_feedback:
+                tensor -= self._decode(packed, position)
+        return packed
+
+    def unpack(self, packed: Array, out: Array, add: bool = False) -> None:
+        for position, tensor in self.tensors(out):
+            if add:
+                tensor += self._decode(packed, position)
+            else:
+                tensor[...] = self._decode(packed, position)
+
+    def _room(self, packed: Array, position: int) -> Array:
+        return packed[self._packed_starts[position] : self._packed_starts[position + 1]]
+
+    def _decode(self, packed: Array, position: int) -> Array:
+        shape = self._shapes[position]
+        return self._compressor.decode(self._room(packed, position), shape).reshape(shape)

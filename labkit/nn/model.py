@@ -1,0 +1,79 @@
+"""What the training loop asks of a model, whatever it is made of."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from numpy.typing import DTypeLike
+
+from labkit.device import Allocator, Array, Cost, Shape
+
+Hook = Callable[[int], None]  # takes a layer's position in `Model.layers`
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """A layer that has parameters. Its costs are per sample, and cover what follows it without any."""
+
+    name: str
+    tensors: dict[str, Shape]
+    forward: Cost
+    backward: Cost
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.tensors.values()))
+
+
+class Model(ABC):
+    """One rank's replica. All parameters are views of flat `weights`, in layer order; `grads` matches."""
+
+    def __init__(self, layers: Sequence[LayerInfo], empty: Allocator, dtype: DTypeLike):
+        self.layers = layers
+        self.offsets = [0, *accumulate(layer.size for layer in layers)]
+        self.weights, self.grads = empty(self.offsets[-1], dtype), empty(self.offsets[-1], dtype)
+        self.weights[...] = self.grads[...] = 0
+
+    def named(self, flat: Array) -> dict[str, Array]:
+        """Views of an array laid out like `weights`, by parameter name."""
+        return dict(self._views(flat))
+
+    def _views(self, flat: Array) -> Iterator[tuple[str, Array]]:
+        start = 0
+        for layer in self.layers:
+            for name, shape in layer.tensors.items():
+                stop = start + math.prod(shape)
+                yield name, flat[start:stop].reshape(shape)
+                start = stop
+
+    @abstractmethod
+    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
+        """Return the sum of the batch's losses. `need(i)` is called before layer i's weights are read."""
+
+    @abstractmethod
+    def backward(self, ready: Hook, scale: float) -> None:
+        """Fill `grads` with `scale` times the gradient of that sum, last layer first.
+
+        `ready(i)` is called once layer i's gradient is complete and its weights will not be read again.
+        """
+
+    @abstractmethod
+    def predict(self, x: Array) -> Array:
+        """Scores of shape (samples, classes)."""
+
+    def overflowing_layer(self, x: Array) -> str | None:
+        """The name of the first layer whose output for `x` is not finite, if the model can tell."""
+        return None
+
+
+class Blueprint(ABC):
+    """A model as the user names it: no data, no memory, and cheap to send to every rank."""
+
+    @abstractmethod
+    def describe(self, shape: Shape, classes: int) -> list[LayerInfo]:
+        """Its layers, for samples of this shape."""
+
+    @abstractmethod
+    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model: ...

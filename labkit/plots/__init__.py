@@ -1,0 +1,1 @@
+"""Figures of records. They use no pyplot, so they can be drawn on any thread."""

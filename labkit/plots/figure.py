@@ -1,0 +1,142 @@
+"""The figure of a run: three curves above a timeline. Its artists persist, so that redrawing is cheap."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from matplotlib.artist import Artist
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from PIL import Image
+
+from labkit.plots.curves import Curves, curves
+from labkit.plots.style import RUNS, change_label, literal, tidy
+from labkit.plots.timeline import Timeline
+from labkit.record.record import Record
+
+_MOST_MARKS = 12
+
+
+class Picture(Figure):
+    """A figure that a notebook shows by itself, with no pyplot and no backend chosen."""
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
+
+    def png(self) -> bytes:
+        canvas = self.canvas if isinstance(self.canvas, FigureCanvasAgg) else FigureCanvasAgg(self)
+        canvas.draw()
+        pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+        pixels.convert("RGB").save(file := io.BytesIO(), "png", compress_level=1)
+        return file.getvalue()
+
+
+class RunFigure:
+    def __init__(self) -> None:
+        self.figure = Picture(figsize=(11, 5), dpi=100)
+        grid = self.figure.add_gridspec(
+            2,
+            3,
+            left=0.07,
+            right=0.985,
+            top=0.875,
+            bottom=0.09,
+            hspace=0.56,
+            wspace=0.2,
+            height_ratios=(1, 1.35),
+        )
+        self._plots = speed, loss, accuracy = [
+            self.figure.add_subplot(grid[0, column]) for column in range(3)
+        ]
+        titles = ("Throughput (samples/s)", "Training loss", "Validation accuracy")
+        for axes, title in zip(self._plots, titles, strict=True):
+            tidy(axes, title)
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+        speed.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        accuracy.yaxis.set(
+            major_locator=MaxNLocator(4, steps=[1, 2, 5]), major_formatter=PercentFormatter(1, decimals=0)
+        )
+        loss.set_yscale("log")
+        loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
+        self._timeline = Timeline(self.figure.add_subplot(grid[1, :]))
+        self._drawn: list[Artist] = []
+        self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
+
+    def draw(self, records: Sequence[Record], during: tuple[float, float] | None = None) -> Picture:
+        """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
+        while self._drawn:
+            self._drawn.pop().remove()
+        lines = []
+        for number, record in enumerate(records):
+            found, colour, latest = self._curves(record), RUNS[number % len(RUNS)], record is records[-1]
+            for axes, (x, y) in zip(self._plots, (found.throughput, found.loss, found.accuracy), strict=True):
+                marker = "." if len(x) < 25 and axes is not self._plots[0] else ""
+                self._drawn += axes.plot(x, y, color=colour, linewidth=1.7 if latest else 1.1, marker=marker)
+            lines.append(self._drawn[-1])
+        self._fit_axes(" and ".join(sorted({record.facts.clock for record in records})))
+        if records:
+            if not any(record.facts.data for record in records) and records[-1].facts.layers:
+                for axes in self._plots[1:]:
+                    style: dict[str, Any] = {"ha": "center", "color": "#777777", "transform": axes.transAxes}
+                    self._drawn.append(axes.text(0.5, 0.5, "a Profile has none", **style))
+            labels = [label(record) for record in records]
+            legend = self.figure.legend(
+                lines,
+                labels,
+                loc="upper center",
+                ncols=4,
+                frameon=False,
+                fontsize=8.5,
+                borderaxespad=0,
+                labelspacing=0.2,
+            )
+            self._drawn.append(legend)
+            self._mark_changes(records[-1])
+            self._timeline.draw(records[-1], during)
+        return self.figure
+
+    def _curves(self, record: Record) -> Curves:
+        if record.facts.status in ("queued", "running"):
+            return curves(record)
+        if record not in self._ended:
+            self._ended[record] = curves(record)
+        return self._ended[record]
+
+    def _fit_axes(self, clock: str) -> None:
+        speed, loss, accuracy = self._plots
+        for axes in self._plots:
+            axes.relim()
+            axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
+        end = max(speed.dataLim.x1, accuracy.dataLim.x1, 0) or 1
+        for axes in self._plots:
+            axes.set_xlim(0, end * 1.02)
+        speed.set_ylim(0, max(speed.dataLim.y1 * 1.15, 1))
+        accuracy.set_ylim(
+            max(min(accuracy.dataLim.y0, 0.9) - 0.03, 0) if accuracy.dataLim.y0 <= 1 else 0, 1.005
+        )
+        low, high = (loss.dataLim.minposy, loss.dataLim.y1) if loss.dataLim.y1 > 0 else (0.1, 1)
+        loss.set_ylim(min(low / 1.3, high / 12), max(high * 1.3, 1))
+
+    def _mark_changes(self, record: Record) -> None:
+        for change in record.facts.changes[-_MOST_MARKS:]:
+            for axes in self._plots:
+                self._drawn.append(
+                    axes.axvline(change["time"], color="#777777", linewidth=0.8, linestyle=":")
+                )
+            speed = self._plots[0]
+            note = speed.text(
+                change["time"], 0.03, change_label(change["settings"]), fontsize=7.5, rotation=90
+            )
+            note.set(transform=speed.get_xaxis_transform(), horizontalalignment="right", clip_on=True)
+            self._drawn.append(note)
+
+
+def label(record: Record) -> str:
+    """A run's name if it was given one, else what most sets it apart."""
+    settings = record.facts.settings
+    if settings.get("name") or "kvstore" not in settings:
+        return literal(record.facts.name)
+    virtual = ", virtual" if record.facts.clock == "virtual" else ""
+    return literal(f"{settings['kvstore']}, {settings['workers']} workers{virtual}")

@@ -1,0 +1,52 @@
+"""One colour a phase, everywhere. They come from Okabe and Ito's and Paul Tol's colour-blind-safe sets."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+
+PHASES = {
+    "data": "#DDCC77",
+    "forward": "#56B4E9",
+    "backward": "#0072B2",
+    "copy": "#882255",
+    "push": "#E69F00",
+    "wait": "#DDDDDD",
+    "pull": "#D55E00",
+    "allreduce": "#CC79A7",
+    "update": "#009E73",
+    "validate": "#555555",
+    "other": "#999933",
+}
+_ALIKE = dict.fromkeys(
+    ("reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"), "allreduce"
+)
+_ALIKE["barrier"] = "wait"
+
+RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
+
+
+def phase_colour(phase: str) -> str:
+    return PHASES.get(_ALIKE.get(phase, phase), PHASES["other"])
+
+
+def tidy(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=10, y=1.0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8.5, length=3)
+
+
+def literal(text: str) -> str:
+    """Users' words, which matplotlib must not read as maths."""
+    return text.replace("$", r"\$")
+
+
+def change_label(settings: dict[str, Any]) -> str:
+    words = []
+    for name, value in settings.items():
+        if name == "stragglers":
+            words.append(" and ".join(f"slow {s['rank']}" for s in value) or "no straggler")
+        else:
+            words.append(
+                f"{name.removesuffix('_size').replace('_', ' ')} {value:{'.3g' if name == 'lr' else 'd'}}"
+            )
+    return ", ".join(words)

@@ -1,0 +1,105 @@
+"""The timeline: a row for each rank. A worker's row has its computing above and its traffic below."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgba_array
+from matplotlib.patches import Patch
+
+from labkit.device import Array
+from labkit.plots.style import PHASES, literal, phase_colour, tidy
+from labkit.record.record import Record
+
+_STEPS_SHOWN = 3
+_MOST_LABELS = 14
+# Where each lane lies in a worker's row, from 0 at its top to 1 at its bottom.
+_BANDS = {"main": (0.06, 0.52), "send": (0.56, 0.73), "receive": (0.75, 0.92), "comm": (0.56, 0.92)}
+_SERVER_BAND = (0.2, 0.8)
+
+
+def window(record: Record) -> tuple[float, float] | None:
+    """The slowest worker's last few steps, while every worker was still going. Without steps, everything."""
+    steps, spans = record.columns("steps"), record.columns("spans")
+    if not len(steps["end"]):
+        whole = len(spans["end"]) and "kvstore" not in record.facts.settings
+        return (spans["start"].min(), spans["end"].max()) if whole else None
+    last_ends = np.zeros(steps["rank"].max() + 1)
+    np.maximum.at(last_ends, steps["rank"], steps["end"])
+    # An epoch's last step is short, and validation follows it, so prefer steps from within an epoch.
+    before = np.flatnonzero(steps["end"] <= min(last_ends[last_ends > 0].min(), record.horizon))
+    before = before if len(before) else np.array([steps["end"].argmin()])
+    recent = before[np.argsort(steps["end"][before], kind="stable")[-len(last_ends) * 200 :]]
+    lengths = np.bincount(steps["rank"][recent], steps["end"][recent] - steps["start"][recent])
+    counts = np.bincount(steps["rank"][recent])
+    rows = recent[steps["rank"][recent] == np.argmax(lengths / np.maximum(counts, 1))]
+    for stop in range(len(rows), max(len(rows) - 2 * _STEPS_SHOWN, _STEPS_SHOWN - 1), -1):
+        shown = rows[stop - _STEPS_SHOWN : stop]
+        if np.ptp(steps["epoch"][shown]) == 0 and np.ptp(steps["samples"][shown]) == 0:
+            break
+    else:
+        shown = rows[-_STEPS_SHOWN:]
+    return steps["start"][shown[0]], steps["end"][shown[-1]]
+
+
+class Timeline:
+    def __init__(self, axes: Axes):
+        self._axes = axes
+        self._bars = PolyCollection([], linewidths=0)
+        self._phases: list[str] | None = None
+        self._rows: list[str] = []
+        axes.add_collection(self._bars)
+        axes.set_yticks([])
+        tidy(axes, "Timeline")
+
+    def draw(self, record: Record, during: tuple[float, float] | None = None) -> None:
+        axes, hosts = self._axes, record.facts.hosts
+        self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
+        if (during := during or window(record)) is None:
+            self._bars.set_verts([])
+            return
+        start, end = during
+        spans = record.columns("spans")
+        rows = np.flatnonzero((spans["end"] > start) & (spans["start"] < end))
+        spans, words = {name: column[rows] for name, column in spans.items()}, record.words()
+        unit, per_second = ("s", 1) if end - start >= 2 else ("ms", 1e3)
+
+        server = np.array([word == "server" for word in words])[spans["role"]]
+        bands = np.array([_BANDS.get(word, _BANDS["comm"]) for word in words])[spans["lane"]]
+        bands[server] = _SERVER_BAND
+        top, bottom = bands.T + spans["rank"] + server * len(hosts["worker"])
+        left, right = (spans["start"] - start) * per_second, (spans["end"] - start) * per_second
+        corners: Array = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
+        self._bars.set_verts(corners.transpose(2, 0, 1))
+        self._bars.set_facecolor(to_rgba_array([phase_colour(word) for word in words])[spans["phase"]])
+        axes.set_xlim(0, (end - start) * per_second)
+        axes.set_xlabel(f"{record.facts.clock} time ({unit}), from {start:.3f} s into the run", fontsize=9)
+        self._label_phases([words[code] for code in np.unique(spans["phase"])])
+
+    def _label_rows(self, rows: list[str]) -> None:
+        if rows and rows != self._rows:
+            self._rows = rows
+            stride = math.ceil(len(rows) / _MOST_LABELS)
+            first_server = rows.index("server 0") if "server 0" in rows else len(rows)
+            shown = [*range(0, first_server - stride // 2, stride), *range(first_server, len(rows), stride)]
+            self._axes.set_yticks([row + 0.5 for row in shown], [rows[row] for row in shown])
+            self._axes.set_ylim(len(rows), 0)
+
+    def _label_phases(self, phases: list[str]) -> None:
+        colours = list(PHASES.values())
+        phases = sorted(phases, key=lambda phase: (colours.index(phase_colour(phase)), phase))
+        if phases != self._phases:
+            self._phases = phases
+            self._axes.legend(
+                handles=[Patch(color=phase_colour(phase), label=literal(phase)) for phase in phases],
+                loc="lower right",
+                bbox_to_anchor=(1, 1),
+                ncols=max(min(len(phases), 11), 1),
+                frameon=False,
+                fontsize=8.5,
+                handlelength=1,
+                handletextpad=0.4,
+                columnspacing=1.1,
+                borderaxespad=0,
+            )

@@ -1,0 +1,1 @@
+"""What happened in a run: its tables, and the files that hold them."""

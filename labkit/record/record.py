@@ -1,0 +1,115 @@
+"""The record of one run. Plots, summaries and files read this and nothing else."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from labkit.record.events import TABLES, Batch, Columns, column_dtype
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ORDER = {
+    "steps": ["step", "rank"],
+    "spans": ["start", "role", "rank"],
+    "epochs": ["epoch"],
+    "updates": ["server", "key", "offset", "version"],
+    "metrics": ["time", "role", "rank"],
+}
+
+
+@dataclass
+class Facts:
+    """All of a record that is not a table or a weight; plain data."""
+
+    name: str
+    settings: dict[str, Any]
+    clock: str = "measured"
+    status: str = "queued"
+    created: str = ""
+    labkit: str = ""  # the version that made the run
+    owner: dict[str, Any] = field(default_factory=dict)  # the host, pid and start time of its process
+    note: str = ""  # what a queued run waits for
+    transport: str = ""  # what "auto" chose
+    cluster: dict[str, Any] = field(default_factory=dict)
+    hosts: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's host
+    processes: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's Dask worker
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+    changes: list[dict[str, Any]] = field(default_factory=list)  # id, time, step, settings
+    error: dict[str, Any] | None = None
+
+
+class _Table:
+    """Columns that only grow, so a view that a reader holds stays valid."""
+
+    def __init__(self, kinds: dict[str, str]):
+        self._columns = {name: np.empty(0, column_dtype(kind)) for name, kind in kinds.items()}
+        self._length = 0
+
+    def append(self, rows: Columns) -> None:
+        start, stop = self._length, self._length + len(next(iter(rows.values())))
+        for name, column in self._columns.items():
+            if stop > len(column):
+                self._columns[name] = np.empty(stop + start // 2, column.dtype)
+                self._columns[name][:start] = column[:start]
+            self._columns[name][start:stop] = rows[name]
+        self._length = stop
+
+    def view(self) -> Columns:
+        return {name: column[: self._length] for name, column in self._columns.items()}
+
+
+class Record:
+    """One thread adds batches while any other reads."""
+
+    def __init__(self, facts: Facts):
+        self.facts = facts
+        self.weights: dict[str, Any] = {}
+        self.horizon = float("inf")  # of a live run: every rank has reported all up to this time
+        self._tables = {table: _Table(kinds) for table, kinds in TABLES.items()}
+        self._words: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def add(self, batch: Batch) -> None:
+        with self._lock:
+            codes = np.array([self._words.setdefault(word, len(self._words)) for word in batch.words], "i4")
+            for table, rows in batch.tables.items():
+                text = {name: codes[rows[name]] for name, kind in TABLES[table].items() if kind == "text"}
+                self._tables[table].append(rows | text)
+            for change in batch.changes:  # every worker reports a change; the first report stands
+                if all(known["id"] != change["id"] for known in self.facts.changes):
+                    self.facts.changes = [*self.facts.changes, change]
+
+    def columns(self, table: str) -> Columns:
+        """A table without a copy, in order of arrival. Text columns hold positions in `words()`."""
+        with self._lock:
+            return self._tables[table].view()
+
+    def words(self) -> list[str]:
+        with self._lock:
+            return list(self._words)
+
+    def frame(self, table: str) -> "pd.DataFrame":
+        """A copy of a table, in order of time."""
+        import pandas as pd
+
+        columns = self.columns(table)
+        words = np.array(self.words(), object)
+        text = [name for name, kind in TABLES[table].items() if kind == "text"]
+        frame = pd.DataFrame(columns | {name: words[columns[name]] for name in text})
+        if table == "spans":
+            hosts = np.empty(len(frame), object)
+            for role, names in self.facts.hosts.items():
+                rows = (frame["role"] == role).to_numpy()
+                hosts[rows] = np.array(names, object)[columns["rank"][rows]]
+            frame.insert(2, "host", hosts)
+        return frame.sort_values(_ORDER[table], kind="stable", ignore_index=True)
+
+
+def by_rank(ranks: Any) -> list[Any]:
+    """The rows of each rank that has any, in their order."""
+    order = np.argsort(ranks, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1)

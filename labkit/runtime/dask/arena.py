@@ -1,0 +1,110 @@
+"""Reusable memory, which other processes on the host can map.
+
+Shared slabs are Linux's anonymous memory files. They have no name to leave behind when a process is
+killed, and a small /dev/shm does not limit them. Elsewhere ranks on one host talk over TCP.
+"""
+
+import math
+import mmap
+import os
+import threading
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from labkit.device import Array, Shape
+
+_FIRST_SLAB = 64 << 20  # bytes; a page takes no memory until it is touched
+
+
+@cache
+def sharing_domain() -> str | None:
+    """A name common to all processes that can map each other's slabs; None if this one cannot share."""
+    try:
+        file = os.memfd_create("labkit")  # type: ignore[attr-defined, unused-ignore]
+        try:
+            os.close(os.open(f"/proc/{os.getpid()}/fd/{file}", os.O_RDONLY))
+        finally:
+            os.close(file)
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.stat('/proc/self').st_uid}"
+    except (AttributeError, OSError):
+        return None
+
+
+@dataclass
+class _Slab:
+    memory: mmap.mmap
+    file: int
+    start: int  # its address in this process
+    used: int = 0
+
+
+class Arena:
+    """Hands out arrays, and takes a block back when the last view of it is gone."""
+
+    def __init__(self, shared: bool):
+        self._shared = shared
+        self._slabs: list[_Slab] = []
+        self._free: defaultdict[int, list[tuple[_Slab, int]]] = defaultdict(list)  # by size
+        self._lock = threading.Lock()
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        grain = max(mmap.PAGESIZE, 1 << max(nbytes.bit_length() - 4, 0))  # wastes an eighth at most
+        size = -(-nbytes // grain) * grain
+        with self._lock:
+            free = self._free[size]
+            slab, offset = block = free.pop() if free else self._carve(size)
+        raw = np.frombuffer(slab.memory, "uint8", size, offset)
+        weakref.finalize(raw, free.append, block)
+        return raw[:nbytes].view(dtype).reshape(shape)
+
+    def locate(self, x: Array) -> tuple[int, int] | None:
+        """The file and offset at which a peer can find `x`, if it lies in this arena."""
+        address = x.ctypes.data
+        for slab in self._slabs:
+            if 0 <= address - slab.start < slab.used:
+                return slab.file, address - slab.start
+        return None
+
+    def close(self) -> None:
+        """Let go of all slabs. Each is unmapped once no array uses it."""
+        with self._lock:
+            slabs, self._slabs, self._shared = self._slabs, [], False
+            self._free.clear()
+        for slab in slabs:
+            if slab.file >= 0:
+                os.close(slab.file)
+
+    def _carve(self, size: int) -> tuple[_Slab, int]:
+        slab = next((slab for slab in self._slabs if len(slab.memory) - slab.used >= size), None)
+        if slab is None:
+            length, file = max(size, _FIRST_SLAB, sum(slab.used for slab in self._slabs) // 2), -1
+            if self._shared:
+                file = os.memfd_create("labkit")  # type: ignore[attr-defined, unused-ignore]
+                os.ftruncate(file, length)
+            memory = mmap.mmap(file, length)
+            slab = _Slab(memory, file, np.frombuffer(memory, "uint8").ctypes.data)
+            self._slabs.append(slab)
+        slab.used += size
+        return slab, slab.used - size
+
+
+class PeerArena:
+    """Another process's arena, mapped read-only as its slabs are first mentioned."""
+
+    def __init__(self, pid: int):
+        self._pid = pid
+        self._slabs: dict[int, mmap.mmap] = {}
+
+    def view(self, file: int, offset: int, size: int, dtype: DTypeLike) -> Array:
+        if file not in self._slabs:
+            with open(f"/proc/{self._pid}/fd/{int(file)}", "rb") as slab:
+                self._slabs[file] = mmap.mmap(slab.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._slabs[file], dtype, size, offset)

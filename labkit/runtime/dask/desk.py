@@ -1,0 +1,111 @@
+"""The functions that the caller runs on Dask workers, through `Client.run`.
+
+All but `take_seat` run on the Dask worker's event loop, so they must not block.
+"""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+from distributed import Worker, get_worker
+from distributed.comm.addressing import get_address_host
+
+from labkit import __version__
+from labkit.config.settings import Deployment
+from labkit.runtime.dask.arena import sharing_domain
+from labkit.runtime.dask.endpoint import Contact
+from labkit.runtime.dask.seat import Booking, Report, Seat
+
+_DATASETS_KEPT = 2
+
+# By Dask worker, as several can share a process.
+_seats: dict[str, tuple[Seat, asyncio.Event]] = {}
+_datasets: dict[str, dict[str, Any]] = {}
+
+
+@dataclass
+class Survey:
+    """What a Dask worker says of itself."""
+
+    version: str
+    free: bool
+    ip: str
+    pid: int
+    cores: int
+    domain: str | None
+
+
+def labkit_survey(dask_worker: Worker) -> Survey:
+    logging.getLogger("distributed.worker").addFilter(_not_about_our_calls)
+    free = dask_worker.address not in _seats and dask_worker.status.name == "running"
+    in_process = dask_worker.address.startswith("inproc")
+    ip = "127.0.0.1" if in_process else get_address_host(dask_worker.address)
+    return Survey(__version__, free, ip, os.getpid(), psutil.cpu_count() or 1, sharing_domain())
+
+
+def _not_about_our_calls(entry: logging.LogRecord) -> bool:
+    """Dask would log each request for a report, several times a second."""
+    return entry.levelno > logging.INFO or "'labkit_" not in entry.getMessage()
+
+
+def labkit_reserve(booking: Booking, data_token: str, dask_worker: Worker) -> tuple[list[int], bool] | None:
+    """Take this Dask worker if it is free. Return its ranks' ports, and whether it has the data."""
+    name = dask_worker.address
+    if name in _seats:
+        return None
+    loop, news = asyncio.get_running_loop(), asyncio.Event()
+    seat = Seat(booking, wake=lambda: loop.call_soon_threadsafe(news.set), vacate=lambda: _seats.pop(name))
+    _seats[name] = seat, news
+    return [endpoint.listener.port for endpoint in seat.endpoints], data_token in _datasets.get(name, {})
+
+
+def labkit_keep_data(data_token: str, data: Any, dask_worker: Worker) -> None:
+    kept = list(_datasets.get(dask_worker.address, {}).items())
+    _datasets[dask_worker.address] = dict([*kept, (data_token, data)][-_DATASETS_KEPT:])
+
+
+def take_seat(
+    run_id: str, deployment: Deployment, program: bytes, contacts: list[Contact], data_token: str
+) -> bytes | None:
+    """The Dask task."""
+    worker = get_worker()
+    if (found := _find(worker, run_id)) is None:
+        return None
+    data = _datasets.get(worker.address, {}).get(data_token)
+    return found[0].run(deployment, program, contacts, data, worker.state.nthreads)
+
+
+async def labkit_report(
+    run_id: str, changes: list[dict[str, Any]], patience: float, dask_worker: Worker
+) -> Report | None:
+    """Renew the lease and pass on changes; answer after `patience` seconds, or sooner if a rank ends."""
+    if (found := _find(dask_worker, run_id)) is None:
+        return None
+    seat, news = found
+    seat.renew(changes)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(news.wait(), patience)
+    news.clear()
+    return seat.report()
+
+
+async def labkit_release(run_id: str, patience: float, dask_worker: Worker) -> Report | None:
+    """End the run here, wait a little for the seat to be free, and return the last rows."""
+    if (found := _find(dask_worker, run_id)) is None:
+        return None
+    seat, news = found
+    seat.release()
+    news.set()
+    deadline = asyncio.get_running_loop().time() + patience
+    while _find(dask_worker, run_id) and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.005)
+    return seat.report()
+
+
+def _find(worker: Worker, run_id: str) -> tuple[Seat, asyncio.Event] | None:
+    found = _seats.get(worker.address)
+    return found if found and found[0].run_id == run_id else None

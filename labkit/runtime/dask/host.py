@@ -1,0 +1,81 @@
+"""The helper process that holds the embedded cluster.
+
+It prints the scheduler's address, and then reads lines, each a number of Dask workers to have. When its
+input closes, as it does however the caller ends, it takes the whole cluster down with it.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+
+import psutil
+
+
+def main() -> None:
+    scratch = tempfile.mkdtemp(prefix="labkit-")
+    threading.Thread(target=_follow_caller, args=(int(sys.argv[1]), scratch), daemon=True).start()
+    try:
+        _serve(scratch)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    _end(scratch)
+
+
+def _serve(scratch: str) -> None:
+    import dask
+    from distributed import LocalCluster
+
+    dask.config.set(
+        {
+            # A fork server imports Dask once for all workers, but forking is safe only on Linux.
+            "distributed.worker.multiprocessing-method": "forkserver" if sys.platform == "linux" else "spawn",
+            # By default glibc is told to trim eagerly, so every large temporary faults its pages in again.
+            "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+            # These wake up every few milliseconds, and would take the interpreter away from a rank.
+            "distributed.worker.profile.enabled": False,
+            "distributed.admin.tick.interval": "1s",
+            "distributed.admin.tick.limit": "1h",
+            "distributed.scheduler.reuse-broadcast-comm": True,
+        }
+    )
+    cluster = LocalCluster(
+        n_workers=0,
+        threads_per_worker=1,
+        memory_limit=0,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        dashboard=False,
+        local_directory=scratch,
+    )
+    print(cluster.scheduler_address, flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads on, and a full pipe would block
+    for line in sys.stdin:
+        cluster.scale(int(line))
+
+
+def _follow_caller(pid: int, scratch: str) -> None:
+    """A child that the caller forked holds our input open, so watch the caller itself too."""
+    with suppress(psutil.Error):
+        caller = psutil.Process(pid)
+        while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
+            threading.Event().wait(0.5)
+    _end(scratch)
+
+
+def _end(scratch: str) -> None:
+    """Nothing here needs a gentle end, and a Dask worker busy with a rank would not take one."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+    sys.stderr.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

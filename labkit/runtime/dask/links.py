@@ -1,0 +1,173 @@
+"""Sockets between ranks: one for each direction, opened on first use.
+
+A connection starts with a challenge that only a holder of the run's secret can answer. Frames follow:
+two lengths, a msgpack list, and raw bytes. Nothing that arrives is unpickled.
+"""
+
+import hmac
+import itertools
+import queue
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BufferedIOBase, BufferedReader
+from typing import Any
+
+import msgpack
+
+from labkit.runtime.dask.waits import Threads
+
+SMALL = 1 << 16  # bytes; below this, copying a payload into its frame is quicker than any alternative
+
+_LENGTHS = struct.Struct("<IQ")  # of the fields, and of the payload
+_ANSWER = struct.Struct("<I32s")  # the caller's address, and its proof
+_CHALLENGE = 16  # bytes
+_FIELDS_LIMIT = 2 << 20  # bytes
+_HANDSHAKE_TIME = 30  # seconds
+
+
+def _proof(secret: bytes, challenge: bytes, caller: int, callee: int) -> bytes:
+    return hmac.digest(secret, challenge + struct.pack("<II", caller, callee), "sha256")
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a thread blocked on it
+
+
+@dataclass(slots=True)
+class Frame:
+    fields: list[Any]
+    payload: bytes | memoryview = b""
+    written: Callable[[], None] | None = None
+
+
+class Outbound:
+    """The way to one peer. Frames that cannot go at once wait their turn by priority."""
+
+    def __init__(
+        self,
+        place: tuple[str, int],
+        answer: Callable[[bytes], bytes],
+        nearby: bool,
+        clock: Callable[[], float],
+        threads: Threads,
+        broken: Callable[[OSError], None],
+    ):
+        self.frames = 0  # handed to `send` so far
+        self._nearby = nearby
+        self._clock = clock
+        self._broken = broken
+        self._socket: socket.socket | None = None
+        self._ready = False
+        self._queue: queue.PriorityQueue[tuple[float, int, Frame | None]] = queue.PriorityQueue()
+        self._turns = itertools.count(1)
+        self._counting, self._writing = threading.Lock(), threading.Lock()
+        threads.start("send", self._run, place, answer)
+
+    def send(self, frame: Frame, priority: float) -> None:
+        with self._counting:
+            turn = self.frames = next(self._turns)
+        # On one host the peer's reader always keeps up, so a small write cannot block the caller.
+        idle = self._ready and not self._queue.unfinished_tasks
+        if self._nearby and idle and len(frame.payload) < SMALL:
+            self._write(frame)
+        else:
+            self._queue.put((-priority, turn, frame))
+
+    def close(self) -> None:
+        self._queue.put((float("-inf"), 0, None))
+        if self._socket:
+            _hang_up(self._socket)
+
+    def _run(self, place: tuple[str, int], answer: Callable[[bytes], bytes]) -> None:
+        try:
+            with socket.create_connection(place, _HANDSHAKE_TIME) as self._socket:
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                with self._socket.makefile("rb") as stream:
+                    self._socket.sendall(answer(stream.read(_CHALLENGE)))
+                self._socket.settimeout(None)
+                self._ready = True
+                while frame := self._queue.get()[2]:
+                    self._write(frame)
+                    del frame  # its payload may be a block that the arena wants back
+                    self._queue.task_done()
+        except OSError as error:
+            self._broken(error)
+
+    def _write(self, frame: Frame) -> None:
+        assert self._socket
+        try:
+            with self._writing:
+                fields = msgpack.packb([self._clock(), *frame.fields])
+                head = _LENGTHS.pack(len(fields), len(frame.payload)) + fields
+                if len(frame.payload) < SMALL:
+                    self._socket.sendall(head + frame.payload)
+                else:
+                    self._socket.sendall(head)
+                    self._socket.sendall(frame.payload)
+        except OSError as error:
+            self._broken(error)
+            return
+        if frame.written:
+            frame.written()
+
+
+# Given the sender, a frame's fields, its payload's length and the stream, it reads the payload.
+Receiver = Callable[[int, list[Any], int, BufferedIOBase], None]
+
+
+class Listener:
+    """Accepts this run's peers. A stranger, or a peer that talks nonsense, is hung up on."""
+
+    def __init__(self, ip: str, address: int, secret: bytes, threads: Threads, receive: Receiver):
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        self._socket = socket.create_server((ip, 0), family=family, backlog=1024)
+        self._socket.settimeout(0.2)  # on some systems, nothing else interrupts `accept`
+        self.port: int = self._socket.getsockname()[1]
+        self._address = address
+        self._secret = secret
+        self._threads = threads
+        self._receive = receive
+        self._connections: set[socket.socket] = set()
+        self._closed = False
+        threads.start("accept", self._accept)
+
+    def answer(self, callee: int, challenge: bytes) -> bytes:
+        """What this rank replies when it calls `callee`."""
+        return _ANSWER.pack(self._address, _proof(self._secret, challenge, self._address, callee))
+
+    def close(self) -> None:
+        self._closed = True
+        for connection in (self._socket, *self._connections):
+            _hang_up(connection)
+
+    def _accept(self) -> None:
+        with self._socket:
+            while not self._closed:
+                with suppress(OSError):
+                    self._threads.start("receive", self._serve, self._socket.accept()[0])
+
+    def _serve(self, connection: socket.socket) -> None:
+        self._connections.add(connection)
+        malformed = (OSError, ValueError, TypeError, LookupError, struct.error, msgpack.UnpackException)
+        with connection, BufferedReader(connection.makefile("rb", 0), SMALL) as stream, suppress(*malformed):
+            if not self._closed and (caller := self._identify(connection, stream)) is not None:
+                while True:
+                    fields_length, payload_length = _LENGTHS.unpack(stream.read(_LENGTHS.size))
+                    if fields_length > _FIELDS_LIMIT:
+                        break
+                    self._receive(caller, msgpack.unpackb(stream.read(fields_length)), payload_length, stream)
+        self._connections.discard(connection)
+
+    def _identify(self, connection: socket.socket, stream: BufferedIOBase) -> int | None:
+        connection.settimeout(_HANDSHAKE_TIME)
+        connection.sendall(challenge := secrets.token_bytes(_CHALLENGE))
+        caller, proof = _ANSWER.unpack(stream.read(_ANSWER.size))
+        connection.settimeout(None)
+        genuine = hmac.compare_digest(proof, _proof(self._secret, challenge, caller, self._address))
+        return caller if genuine else None

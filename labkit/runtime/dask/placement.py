@@ -1,0 +1,137 @@
+"""Choosing Dask workers for a run's ranks, and reserving them all or none.
+
+Dask has no gang scheduling: left to itself, it would start half a run and let that wait for the rest.
+"""
+
+import random
+import secrets
+import time
+from collections.abc import Callable, Generator
+from concurrent import futures
+from dataclasses import dataclass
+
+from labkit import __version__
+from labkit.errors import RunError
+from labkit.record.record import Record
+from labkit.runtime.dask import desk
+from labkit.runtime.dask.calls import TICK, Calls, patiently, succeeded
+from labkit.runtime.dask.endpoint import Contact
+from labkit.runtime.dask.seat import Booking, Report
+from labkit.runtime.job import Job
+
+_ANSWER_TIME = 10  # seconds for a Dask worker to answer a quick call
+_RELEASE_TIME = 2  # seconds for a seat to clear up
+
+
+@dataclass
+class Placement:
+    run_id: str
+    seats: dict[str, list[int]]  # Dask worker -> the addresses of its ranks
+    contacts: list[Contact]  # by address
+    lacking_data: list[str]
+
+
+def reserve(
+    calls: Calls, job: Job, record: Record, grow: Callable[[int], None] | None
+) -> Generator[None, None, Placement]:
+    """Wait until enough Dask workers are free, and take them. `grow` enlarges a cluster that can be."""
+    deployment = job.deployment
+    everyone = deployment.workers + deployment.servers
+    apart = deployment.colocate is False or (deployment.colocate == "auto" and grow is not None)
+    needed = everyone if apart else deployment.workers
+    deadline = time.monotonic() + max(deployment.queue_timeout, 60 if grow else 0)
+    while True:
+        surveys = yield from _survey(calls, deployment.timeout)
+        free = {name: survey for name, survey in surveys.items() if survey.free}
+        if len(free) >= needed and (placement := (yield from _book(calls, job, record, free))):
+            record.facts.note = ""
+            return placement
+        if grow:
+            grow(len(surveys) - len(free) + needed)
+        need = f"{needed} Dask workers; {len(free)} of the cluster's {len(surveys)} are free"
+        record.facts.note = f"starting {needed} local Dask workers" if grow else f"waiting for {need}"
+        if time.monotonic() > deadline:
+            raise RunError(f"After queue_timeout={deployment.queue_timeout:g} s the run still needs {need}.")
+        time.sleep(TICK * random.uniform(0.5, 1 if grow else 3))  # so that rivals do not collide again
+        yield
+
+
+def _survey(calls: Calls, timeout: float) -> Generator[None, None, dict[str, desk.Survey]]:
+    yield from patiently([members := calls.members()], timeout)
+    if not succeeded(members):
+        raise RunError("The Dask scheduler does not answer.")
+    asked = {name: calls.on(name, desk.labkit_survey) for name in members.result()}
+    yield from patiently(asked.values(), _ANSWER_TIME)
+    surveys = {}
+    for name, call in asked.items():
+        if succeeded(call) and call.result().version == __version__:
+            surveys[name] = call.result()
+        elif succeeded(call) or (not call.cancelled() and not isinstance(call.exception(), OSError)):
+            found = f"labkit {call.result().version}" if succeeded(call) else repr(call.exception())
+            raise RunError(
+                f"The Dask worker at {name} needs labkit {__version__}, and answered with {found}."
+            )
+    return surveys
+
+
+def _book(
+    calls: Calls, job: Job, record: Record, free: dict[str, desk.Survey]
+) -> Generator[None, None, Placement | None]:
+    deployment = job.deployment
+    homes = _homes(job, free)
+    ips = [free[home].ip for home in homes]
+    # One machine can hold several hosts, in containers or network namespaces. They must use the network.
+    domains = [
+        f"{free[home].domain} {ip}" if free[home].domain and deployment.transport != "tcp" else None
+        for home, ip in zip(homes, ips, strict=True)
+    ]
+    one_domain = len(set(domains)) == 1 and None not in domains
+    if deployment.transport == "shm" and not one_domain:
+        raise RunError('transport="shm" needs all ranks on one Linux host, as one user. Use "auto" or "tcp".')
+
+    run_id, secret = secrets.token_hex(8), secrets.token_bytes(32)
+    hosts = [list(dict.fromkeys(ips)).index(ip) for ip in ips]
+    seats = {home: [address for address, name in enumerate(homes) if name == home] for home in homes}
+    asked = {}
+    for home, addresses in seats.items():
+        shared = domains[addresses[0]] is not None
+        booking = Booking(run_id, addresses, deployment.workers, hosts, free[home].ip, secret, shared)
+        asked[home] = calls.on(home, desk.labkit_reserve, booking, job.data_token)
+    booked = False
+    try:
+        yield from patiently(asked.values(), _ANSWER_TIME)
+        booked = all(succeeded(call) and call.result() for call in asked.values())
+    finally:
+        if not booked:
+            release(calls, run_id, list(seats))
+    if not booked:
+        return None
+
+    ports = {a: port for home in seats for a, port in zip(seats[home], asked[home].result()[0], strict=True)}
+    contacts = [Contact(ips[a], ports[a], free[home].pid, domains[a]) for a, home in enumerate(homes)]
+    some_share = any(domain and domains.count(domain) > 1 for domain in domains)
+    facts, n = record.facts, deployment.workers
+    facts.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
+    facts.hosts = {"worker": ips[:n], "server": ips[n:]}
+    facts.processes = {"worker": homes[:n], "server": homes[n:]}
+    facts.cluster = {"cores": {free[home].ip: free[home].cores for home in seats}}
+    lacking = [home for home in homes[:n] if job.data_token and not asked[home].result()[1]]
+    return Placement(run_id, seats, contacts, lacking)
+
+
+def _homes(job: Job, free: dict[str, desk.Survey]) -> list[str]:
+    """The Dask worker of each address. Neighbouring ranks share a host where they can."""
+    deployment = job.deployment
+    names = sorted(free, key=lambda name: (free[name].ip, free[name].pid, name))
+    taken, spare = names[: deployment.workers], names[deployment.workers :]
+    workers = [taken[slot] for slot in deployment.rank_order or range(deployment.workers)]
+    servers = [] if deployment.colocate is True else spare[: deployment.servers]
+    servers += [workers[server % len(workers)] for server in range(deployment.servers - len(servers))]
+    return workers + servers
+
+
+def release(calls: Calls, run_id: str, names: list[str]) -> list[futures.Future[Report | None]]:
+    """End the run on these Dask workers. One that does not answer will end it when its lease runs out."""
+    asked = [calls.on(name, desk.labkit_release, run_id, _RELEASE_TIME) for name in names]
+    futures.wait(asked, _RELEASE_TIME + 0.5)
+    return asked

@@ -1,0 +1,62 @@
+"""A `VirtualCluster` in numbers, and where a run's ranks sit in it."""
+
+import math
+
+import numpy as np
+
+from labkit.config import presets, units
+from labkit.config.cluster import VirtualCluster
+from labkit.config.settings import Deployment
+from labkit.errors import ConfigError
+
+
+class Hardware:
+    """Sustained figures, in seconds and bytes."""
+
+    def __init__(self, cluster: VirtualCluster):
+        network, gpu = presets.NETWORKS[cluster.network], presets.GPUS[cluster.gpu]
+        line_rate = _bandwidth(cluster.bandwidth, network.bits_per_second / 8)
+        self.bandwidth = line_rate * (cluster.link_efficiency or network.efficiency)
+        self.latency = _time(cluster.latency, network.latency)
+        self.message_cost = _time(cluster.message_cost, network.message_cost)
+        self.rdma = network.rdma
+
+        self.has_gpus = gpu.to_host is not None
+        self.staging_bandwidth = (gpu.to_host or math.inf) * presets.BUS_EFFICIENCY
+        self.bus_bandwidth = _bandwidth(cluster.bus_bandwidth, gpu.to_peer * presets.BUS_EFFICIENCY)
+        self.server_bandwidth = _bandwidth(cluster.server_bandwidth, presets.SERVER_BANDWIDTH)
+        self.memory_bandwidth = _bandwidth(cluster.memory_bandwidth, gpu.memory_bandwidth)
+        self.flops = cluster.tflops * 1e12 if cluster.tflops else gpu.flops * presets.COMPUTE_EFFICIENCY
+        self.launch_time = _time(cluster.launch_time, presets.LAUNCH_TIME)
+        self._curve = np.array(cluster.curve).T
+
+    def wire_bytes(self, nbytes: int) -> float:
+        """How much of the link a message uses up: its size, unless a measured curve says otherwise."""
+        if not self._curve.size:
+            return nbytes
+        sizes, times = self._curve
+        on_wire = float(np.interp(nbytes, sizes, times)) - self.latency - self.message_cost
+        return max(on_wire, 0) * self.bandwidth + max(nbytes - float(sizes[-1]), 0)
+
+
+def _bandwidth(given: str | None, preset: float) -> float:
+    return preset if given is None else units.bytes_per_second(given)
+
+
+def _time(given: str | None, preset: float) -> float:
+    return preset if given is None else units.seconds(given)
+
+
+def hosts_of(cluster: VirtualCluster, deployment: Deployment) -> list[int]:
+    """The host of each address. Workers fill hosts in order; servers get the spare ones, then share."""
+    slots = deployment.rank_order or range(deployment.workers)
+    used = math.ceil(deployment.workers / cluster.gpus_per_host)
+    spare = deployment.servers if cluster.hosts is None else cluster.hosts - used
+    if spare < (deployment.servers if deployment.colocate is False else 0):
+        needed = used + (deployment.servers if deployment.colocate is False else 0)
+        raise ConfigError(
+            f"This run needs {needed} hosts, and the virtual cluster has hosts={cluster.hosts}."
+        )
+    apart = 0 if deployment.colocate is True else min(spare, deployment.servers)
+    servers = [*range(used, used + apart), *(server % used for server in range(deployment.servers - apart))]
+    return [slot // cluster.gpus_per_host for slot in slots] + servers

@@ -1,0 +1,49 @@
+"""Runs of layers whose gradients are sent together.
+
+Small buckets start travelling sooner, and so hide more of their time behind the backward pass. Large
+ones pay the cost of a message less often.
+"""
+
+from dataclasses import dataclass
+
+from labkit.comm.endpoint import Handle
+from labkit.device import Array, Cost, Shape
+from labkit.nn.model import Model
+
+
+@dataclass
+class Bucket:
+    key: str
+    first: int  # the position of its first layer: forward needs that first, and backward finishes it last
+    part: slice  # of the model's flat arrays
+    weights: Array
+    grads: Array
+    shapes: list[Shape]
+    forward: Cost  # per sample
+    backward: Cost
+    pending: Handle | None = None  # its exchange, while that is under way
+
+
+def make_buckets(model: Model, limit: float) -> list[Bucket]:
+    """Fill buckets of at most `limit` bytes, from the last layer back. A larger layer gets one to itself."""
+    offsets, itemsize = model.offsets, model.weights.dtype.itemsize
+    buckets, stop = [], len(model.layers)
+    for first in reversed(range(stop)):
+        if first == 0 or (offsets[stop] - offsets[first - 1]) * itemsize > limit:
+            buckets.append(_bucket(model, first, stop))
+            stop = first
+    return buckets[::-1]
+
+
+def _bucket(model: Model, first: int, stop: int) -> Bucket:
+    layers, part = model.layers[first:stop], slice(model.offsets[first], model.offsets[stop])
+    return Bucket(
+        key=layers[0].name if len(layers) == 1 else f"{layers[0].name}..{layers[-1].name}",
+        first=first,
+        part=part,
+        weights=model.weights[part],
+        grads=model.grads[part],
+        shapes=[shape for layer in layers for shape in layer.tensors.values()],
+        forward=sum((layer.forward for layer in layers), Cost()),
+        backward=sum((layer.backward for layer in layers), Cost()),
+    )

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import labkit
+
+pytest.register_assert_rewrite("helpers")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+VIRTUAL = {"cluster": labkit.VirtualCluster(gpus_per_host=2)}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def runs_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LABKIT_RUNS", str(tmp_path_factory.mktemp("runs")))
+        yield
+
+
+@pytest.fixture(params=["dask", "virtual"])
+def runtime(request):
+    """Settings that choose each runtime in turn."""
+    return VIRTUAL if request.param == "virtual" else {}
+
+
+@pytest.fixture(params=["auto", "tcp", "virtual"])
+def transport(request):
+    """Settings that choose each way of moving bytes in turn. On Linux, "auto" is shared memory."""
+    return VIRTUAL if request.param == "virtual" else {"transport": request.param}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """CI installs every tool, so there a skip means that something went untested. Only a GPU is excused."""
+    report = yield
+    if report.skipped and os.environ.get("LABKIT_NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under LABKIT_NO_SKIPS: {report.longrepr[2]}"
+    return report
