@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import NOTHING
+from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.config.cluster import VirtualCluster
 from labkit.errors import ConfigError
@@ -16,8 +16,8 @@ from labkit.experiment.spmd import spmd
 from labkit.optimizer import SGD
 
 _SIZES = [0, *(4**power for power in range(5, 14))]  # bytes: nothing, then 1 KiB to 64 MiB
-_LONG_ENOUGH = 0.25  # seconds; larger messages than one that takes this long tell nothing new
-_BURST = 100  # empty messages
+_LONG_ENOUGH = 0.1  # seconds; larger messages than one that takes this long tell nothing new
+_STREAM = 1 << 22  # bytes to send of each size, if that is neither too few messages nor too many
 
 
 def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster:
@@ -32,18 +32,19 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
         raise ConfigError(f"calibrate needs at least 2 Dask workers, and the cluster has {workers}.")
     results = spmd(_measure, workers=workers, cluster=cluster, transport=transport, name="calibrate")
     found, per_host = results[0], Counter(results.run._record.facts.hosts["worker"])
-    curve, message_cost = found["curve"], min(found["message_cost"], found["curve"][0][1])
+    curve, message_cost = found["curve"], found["curve"][0][1]
+    latency = max(found["one_way"] - message_cost, 0)
     layout: dict[str, Any] = {"hosts": None if cluster is None else workers}
     if len(per_host) > 1:
         layout = {"hosts": len(per_host), "gpus_per_host": max(per_host.values())}
     return VirtualCluster(
         gpu="cpu",
-        bandwidth=f"{_slope(curve) * 8 / 1e9:.4g} Gbit/s",
+        bandwidth=f"{_rate(curve) * 8 / 1e9:.4g} Gbit/s",
         link_efficiency=1,
-        latency=f"{(curve[0][1] - message_cost) * 1e6:.4g} us",
+        latency=f"{latency * 1e6:.4g} us",
         message_cost=f"{message_cost * 1e6:.4g} us",
-        curve=tuple((size, float(f"{seconds:.4g}")) for size, seconds in curve),
-        bus_bandwidth=f"{_slope(found.get('bus', curve)) / 1e9:.4g} GB/s",
+        curve=tuple((size, float(f"{latency + seconds:.5g}")) for size, seconds in curve),
+        bus_bandwidth=f"{_rate(found.get('bus', curve)) / 1e9:.4g} GB/s",
         server_bandwidth=f"{found['memory'] / 1e9:.4g} GB/s",
         memory_bandwidth=f"{found['memory'] / 1e9:.4g} GB/s",
         tflops=float(f"{found['flops'] / 1e12:.4g}"),
@@ -52,10 +53,9 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
     )
 
 
-def _slope(curve: list[tuple[int, float]]) -> float:
-    """Bytes a second between the two largest sizes, where fixed costs cancel."""
-    (small, quick), (large, slow) = curve[-2:]
-    return (large - small) / (slow - quick) if slow > 1.5 * quick else large / slow
+def _rate(curve: list[tuple[int, float]]) -> float:
+    """Bytes a second at the largest size, where fixed costs matter least."""
+    return curve[-1][0] / curve[-1][1]
 
 
 def _measure(comm: Comm) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _measure(comm: Comm) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if comm.rank in (0, far):
         pair = comm.group([0, far or 1], "far")
-        found |= {"curve": _curve(pair), "message_cost": _message_cost(pair)}
+        found |= {"curve": _curve(pair), "one_way": _median_time(pair, pair.barrier, 51)}
     if near != far and near is not None and comm.rank in (0, near):
         found["bus"] = _curve(comm.group([0, near], "near"))
     return found | _arithmetic(comm) if comm.rank == 0 else {}
@@ -83,35 +83,23 @@ def _median_time(comm: Comm, action: Callable[[], object], repeats: int) -> floa
 
 
 def _curve(pair: Comm) -> list[tuple[int, float]]:
-    """One-way times, as half of a round trip."""
+    """Each size's time in a stream of such messages, sent without waiting.
+
+    A lone message would mislead: a rate limiter lets a burst through, and TCP starts slowly.
+    """
     buffer, curve = pair.empty(_SIZES[-1], "uint8"), list[tuple[int, float]]()
     for size in _SIZES:
-        x, other = buffer[:size], 1 - pair.rank
-
-        def round_trip(x: Any = x, other: int = other) -> None:
-            if pair.rank == 1:
-                pair.recv(x, other)
-            pair.isend(x, other).wait()
-            if pair.rank == 0:
-                pair.recv(x, other)
-
-        seconds = np.array([_median_time(pair, round_trip, 21 if size <= 1 << 16 else 3) / 2])
-        pair.broadcast(seconds)
-        curve.append((size, max([float(seconds[0]), *(earlier for _, earlier in curve)])))
-        if seconds[0] > _LONG_ENOUGH:
+        count, gap = min(max(_STREAM // max(size, 1), 3), 200), np.zeros(1)
+        if pair.rank == 0:
+            wait_all(pair.isend(buffer[:size], 1) for _ in range(count))
+        else:
+            times = [(pair.recv(buffer[:size], 0), pair.time())[1] for _ in range(count)]
+            gap[0] = (times[-1] - times[count // 3]) / (count - 1 - count // 3)
+        pair.broadcast(gap, root=1)
+        curve.append((size, max([float(gap[0]), *(earlier for _, earlier in curve)])))
+        if gap[0] > _LONG_ENOUGH:
             break
     return curve
-
-
-def _message_cost(pair: Comm) -> float:
-    """The gap between empty messages that are sent without waiting."""
-
-    def burst() -> None:
-        for _ in range(_BURST):
-            pair.isend(NOTHING, 1) if pair.rank == 0 else pair.recv(NOTHING, 0)
-        pair.barrier()
-
-    return _median_time(pair, burst, 5) / _BURST
 
 
 def _arithmetic(comm: Comm) -> dict[str, float]:

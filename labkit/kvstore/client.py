@@ -89,7 +89,7 @@ class ServerStore(Store):
         entry = self._keys[key] = _Key(value.dtype, places, [])
         request = Request(self._receipts)
         for shard in places:
-            pieces = shapes_between(shapes, shard.start, shard.stop)
+            pieces = shapes_between(shapes, shard.start, shard.stop) if self.compressor else []
             entry.codecs.append(Codec(self.comm, self.compressor, pieces, {}) if self.compressor else None)
             meta: dict[str, Any] = {"whole": f"{value.size} {value.dtype} values"}
             if self.comm.rank == 0:

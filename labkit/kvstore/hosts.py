@@ -3,6 +3,7 @@
 With G workers a host, the network and the servers carry 1/G of what `dist_sync` gives them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from labkit.comm.allreduce import host_groups
 from labkit.comm.collectives import tree_broadcast, tree_reduce
 from labkit.comm.comm import Comm, about, collective
 from labkit.comm.endpoint import Handle
-from labkit.device import Array
+from labkit.device import Array, Shape
 from labkit.kvstore.client import ServerStore
 from labkit.kvstore.store import Options, Outcome
 from labkit.kvstore.update import Update
@@ -27,6 +28,13 @@ class HostStore(ServerStore):
         neighbours, self.pushers = host_groups(comm)
         self._up, self._down = (self.comm.group(neighbours, lane) for lane in ("up", "down"))
         self._last: dict[str, Handle] = {}  # on each lane
+
+    def begin(self, key: str, weights: Array, shapes: Sequence[Shape]) -> None:
+        if self._down.rank == 0:
+            super().begin(key, weights, shapes)
+        else:
+            self.init(key, weights, shapes, barrier=False)
+        about(self._down, key).broadcast(weights)
 
     def exchange(
         self, key: str, grads: Array | None, out: Array | None, update: Update, priority: float = 0

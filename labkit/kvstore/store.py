@@ -51,6 +51,11 @@ class Store(ABC):
     def init(self, key: str, value: Array, shapes: Sequence[Shape], barrier: bool = True) -> None:
         """Start `key` at rank 0's `value`, which is tensors of these shapes. The store may keep the array."""
 
+    def begin(self, key: str, weights: Array, shapes: Sequence[Shape]) -> None:
+        """Begin training: `init`, and then fill every worker's `weights` with rank 0's."""
+        self.init(key, weights, shapes)
+        self.exchange(key, None, weights, Update()).wait()
+
     @abstractmethod
     def exchange(
         self, key: str, grads: Array | None, out: Array | None, update: Update, priority: float = 0

@@ -29,10 +29,7 @@ class Passes:
         self._outcome = Outcome()
         self._accumulated = namespace(model.grads).zeros_like(model.grads) if config.accumulate > 1 else None
         for bucket in self.buckets:
-            store.init(bucket.key, bucket.weights, bucket.shapes)
-        for bucket in self.buckets:
-            bucket.pending = store.exchange(bucket.key, None, bucket.weights, Update())
-        self.settle()
+            store.begin(bucket.key, bucket.weights, bucket.shapes)
 
     def forward(self, batch: tuple[Array, Array], samples: int) -> float:
         owed = Cost()  # for the layers that have run since the clock was last charged

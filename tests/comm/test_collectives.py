@@ -38,7 +38,7 @@ def test_every_collective_matches_plain_numpy(n, case):
 
     def main(comm):
         def mine():
-            return LAYOUTS[layout](np.array(values[comm.rank]))
+            return LAYOUTS[layout](values[comm.rank, ...])
 
         found = {}
         for algorithm in ["auto", *ALGORITHMS]:

@@ -4,6 +4,7 @@ It reads a job and then live changes from its input, and writes reports to its o
 other end is its own parent. It ends when its input closes.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -88,6 +89,7 @@ class _Child:
 def main() -> None:
     reports = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stray output must not get into the reports
+    gc.set_threshold(100_000)  # a simulation makes objects at a great rate, and very few cycles
     job, cluster = pickle.load(sys.stdin.buffer)
     _Child(job, Simulation(job, cluster), reports).run()
     os._exit(0)  # blocked greenlets need no unwinding

@@ -2,30 +2,39 @@
 
 That is the share which TCP tends to: no flow could go faster without slowing one that is no faster.
 Rates change only when a flow starts or ends, and only among flows that are linked by common pipes.
+
+Sharing out afresh for each of hundreds of linked flows would take most of a simulation's time. So such a
+crowd's rates are held for a moment, in which a newcomer makes do with an equal share.
 """
 
+import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from labkit.runtime.virtual.simulator import Simulator
 
 _SAME_INSTANT = 1e-12  # relative; flows that end together must not be told apart by rounding
+_CROWD = 48  # flows
+_HOLD = 0.03  # of the time that a crowd's typical flow takes
 
 
 @dataclass(eq=False, slots=True)
 class Pipe:
     capacity: float  # bytes a second
     flows: "dict[_Flow, None]" = field(default_factory=dict)  # a set that keeps its order
+    held_until: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
 class _Flow:
     pipes: tuple[Pipe, ...]
+    nbytes: float
     remaining: float  # bytes, as of `since`
     since: float
     arrived: Callable[[], None]
     rate: float = 0.0
-    shared_with: "list[_Flow] | None" = None  # the flows whose rates were worked out together with its
+    end: float = math.inf  # at that rate
 
 
 class Flows:
@@ -34,41 +43,56 @@ class Flows:
         self._changed: dict[Pipe, None] = {}
 
     def start(self, pipes: tuple[Pipe, ...], nbytes: float, arrived: Callable[[], None]) -> None:
-        flow = _Flow(pipes, nbytes, self._simulator.now, arrived)
+        now = self._simulator.now
+        flow = _Flow(pipes, nbytes, nbytes, now, arrived)
         for pipe in pipes:
             pipe.flows[flow] = None
-            self._note_change(pipe)
+        if (held_until := max([pipe.held_until for pipe in pipes])) > now:
+            flow.rate = min([pipe.capacity / len(pipe.flows) for pipe in pipes])
+            flow.end = now + nbytes / flow.rate
+            self._expect([flow], held_until)
+        self._simulator.at(held_until, self._note_change, pipes)
 
-    def _note_change(self, pipe: Pipe) -> None:
+    def _note_change(self, pipes: tuple[Pipe, ...]) -> None:
         if not self._changed:
             self._simulator.before_moving_on(self._reshare)
-        self._changed[pipe] = None
+        for pipe in pipes:
+            self._changed[pipe] = None
 
     def _reshare(self) -> None:
         now = self._simulator.now
         changed, self._changed = self._changed, {}
         seen: set[Pipe] = set()
         for pipe in changed:
-            if pipe.flows and pipe not in seen:
+            if pipe.flows and pipe not in seen and pipe.held_until <= now:  # else it has been seen to since
                 pipes, flows = _linked(pipe, seen)
                 for flow in flows:
                     flow.remaining -= flow.rate * (now - flow.since)
-                    flow.since, flow.rate, flow.shared_with = now, 0.0, flows
+                    flow.since, flow.rate = now, 0.0
                 _share_fairly(pipes)
-                first_end = now + min([flow.remaining / flow.rate for flow in flows])
-                self._simulator.at(first_end, self._finish, flows)
+                for flow in flows:
+                    flow.end = now + max(flow.remaining, 0) / flow.rate
+                held_until = now
+                if len(flows) > _CROWD:
+                    held_until += _HOLD * statistics.median([flow.nbytes / flow.rate for flow in flows])
+                for each in pipes:
+                    each.held_until = held_until
+                self._expect(flows, max(held_until, min([flow.end for flow in flows])))
 
-    def _finish(self, flows: list[_Flow]) -> None:
-        if flows[0].shared_with is not flows:
-            return  # their rates have changed since this was scheduled
-        limit = self._simulator.now * (1 + _SAME_INSTANT)
+    def _expect(self, flows: list[_Flow], until: float) -> None:
+        """Schedule the ends that come before the rates next change. Later ones would only be cancelled."""
         for flow in flows:
-            if flow.since + flow.remaining / flow.rate <= limit:
-                for pipe in flow.pipes:
-                    del pipe.flows[flow]
-                    self._note_change(pipe)
-                flow.shared_with = None
-                flow.arrived()
+            if flow.end <= until * (1 + _SAME_INSTANT):
+                flow.end = min(flow.end, until)
+                self._simulator.at(flow.end, self._finish, flow)
+
+    def _finish(self, flow: _Flow) -> None:
+        if flow.end == self._simulator.now:  # else its rate has changed since this was scheduled
+            flow.end = math.inf
+            for pipe in flow.pipes:
+                del pipe.flows[flow]
+            self._simulator.at(max([pipe.held_until for pipe in flow.pipes]), self._note_change, flow.pipes)
+            flow.arrived()
 
 
 def _linked(first: Pipe, seen: set[Pipe]) -> tuple[list[Pipe], list[_Flow]]:

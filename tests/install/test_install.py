@@ -1,0 +1,57 @@
+import os
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import nbformat
+import pytest
+from helpers import ROOT
+from nbclient import NotebookClient
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from labkit.cli.lab import copy_notebooks
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook_runs_from_top_to_bottom(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+
+
+def test_notebooks_are_never_copied_over_the_users_edits(tmp_path):
+    first = copy_notebooks(tmp_path / "notebooks")[0]
+    assert first.read_bytes() == NOTEBOOKS[0].read_bytes()
+    first.write_text("mine")
+    assert copy_notebooks(tmp_path / "notebooks")[0].read_text() == "mine"
+
+
+def test_a_built_wheel_has_the_notebooks_and_the_data(tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))).extractall(tmp_path / "site")
+    script = """
+import pathlib, labkit, labkit.cli.lab
+assert pathlib.Path(labkit.__file__).parent.parent.name == "site"
+labkit.cli.lab.copy_notebooks(pathlib.Path("notebooks"))
+print(labkit.train(steps=2, cluster=labkit.VirtualCluster()).status)
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment).strip() == b"finished"
+    assert sorted(os.listdir(tmp_path / "notebooks")) == [path.name for path in NOTEBOOKS]
+
+
+def test_every_dependency_is_pinned_and_in_the_conda_environment():
+    pins = {Requirement(line).name for line in (ROOT / "env" / "constraints.txt").read_text().splitlines() if line[0] != "#"}
+    needed = {canonicalize_name(Requirement(each).name) for each in PROJECT["dependencies"]}
+    tools = {Requirement(each).name for extra in ("test", "lint") for each in PROJECT["optional-dependencies"][extra]}
+    assert (needed | tools) - pins == set()
+    conda = (ROOT / "environment.yml").read_text()
+    assert [name for name in needed if f"  - {name}" not in conda] == []

@@ -1,0 +1,105 @@
+import itertools
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from helpers import DATA, VIRTUAL, distance
+
+import labkit
+from labkit.record import storage
+
+TABLES = ("steps", "spans", "epochs", "updates", "metrics", "changes")
+
+
+@pytest.fixture(scope="module")
+def run():
+    slow = [labkit.Straggler(rank=1, factor=2)]
+    return labkit.train(kvstore="dist_async", servers=2, epochs=2, bucket_mb=0, stragglers=slow, name="a/b: $c")
+
+
+def test_the_tables_have_their_documented_columns(run):
+    assert " ".join(run.steps) == "rank step epoch start end samples loss lr staleness"
+    assert " ".join(run.spans) == "role rank host lane step phase start end bytes key peer"
+    assert " ".join(run.epochs) == "epoch time loss accuracy top_k_accuracy"
+    assert set(run.spans.phase) >= {"data", "forward", "backward", "push", "wait", "pull", "update"}
+    assert run.epochs.epoch.tolist() == [0, 1]
+
+
+def test_a_run_comes_back_whole_from_its_folder_and_from_a_copy(run, tmp_path):
+    for path in run.path, run.save(tmp_path / "deep" / "copy"):
+        loaded = labkit.load(path)
+        for table in TABLES:
+            pd.testing.assert_frame_equal(getattr(loaded, table), getattr(run, table), check_exact=True)
+        assert distance(loaded, run) == 0
+        assert dict(loaded.config) == dict(run.config)
+        for fact in ("name", "status", "clock", "throughput", "accuracy"):
+            assert getattr(loaded, fact) == getattr(run, fact)
+    assert run.plot().png().startswith(b"\x89PNG")
+
+
+def test_no_run_is_ever_written_over(run):
+    again = labkit.train(steps=1, name=run.name, cluster=VIRTUAL)
+    assert (again.path.name, again.path.parent) == (f"{run.path.name}-2", run.path.parent)
+    with pytest.raises(FileExistsError):
+        again.save(run.path)
+
+
+def test_format_version_1_still_opens():
+    run = labkit.load(DATA / "run-v1")
+    assert (run.status, run.clock, run.config.kvstore, run.config.stragglers[0].delay) == (
+        "stopped", "virtual", "dist_async", 0.001,
+    )  # fmt: skip
+    assert {table: len(getattr(run, table)) for table in TABLES} == EXPECTED_ROWS
+    assert run.weights["dense1.weight"].shape == (4, 64)
+    assert (run.accuracy, run.throughput) == pytest.approx(EXPECTED_FIGURES)
+
+
+def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
+    (journal := storage.Journal(run._record, tmp_path)).flush()
+    before = sorted(tmp_path.iterdir())
+
+    def full(file):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        journal.flush(status="failed")
+    assert (sorted(tmp_path.iterdir()), labkit.load(tmp_path).status) == (before, "finished")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("run.json", lambda content: content[:100], "run.json cannot be read"),
+        ("run.json", lambda content: b"[]", "run.json cannot be read"),
+        ("run.json", lambda content: content.replace(b'"version": 1', b'"version": 99'), "needs a newer labkit"),
+        ("run.json", lambda content: content.replace(b'"stragglers"', b'"x"'), "its facts are damaged"),
+        ("part-00000.safetensors", lambda content: content[:-9], "part-00000.safetensors cannot be read"),
+        ("weights.safetensors", lambda content: b"", "weights.safetensors cannot be read"),
+    ],
+)
+def test_a_damaged_run_names_the_file(run, tmp_path, file, damage, message):
+    copy = shutil.copytree(run.path, tmp_path / "copy")
+    (copy / file).write_bytes(damage((copy / file).read_bytes()))
+    with pytest.raises(labkit.DataError, match=message):
+        labkit.load(copy)
+    with pytest.raises(labkit.DataError, match="is not a saved run"):
+        labkit.load(tmp_path)
+
+
+@pytest.mark.parametrize("kvstore", ["dist_sync", "zero"])
+def test_a_trace_has_named_rows_whose_spans_nest(runtime, tmp_path, kvstore):
+    run = labkit.train(kvstore=kvstore, servers=3, steps=30, bucket_mb=0, **runtime)
+    events = json.loads(run.export_trace(tmp_path / "trace.json").read_text())["traceEvents"]
+    names = {(e["name"], e["pid"], e["tid"]): e["args"].get("name") for e in events if e["ph"] == "M"}
+    slices = sorted((e["pid"], e["tid"], e["ts"], -e["dur"], e["name"]) for e in events if e["ph"] == "X")
+    assert len(slices) == len(run.spans) + len(run.steps)
+    for (pid, tid), row in itertools.groupby(slices, lambda each: each[:2]):
+        assert names["process_name", pid, 0].startswith(("worker ", "server "))
+        assert not names["thread_name", pid, tid].startswith("main ")  # one row holds all of a main lane
+        open_ends = []
+        for _, _, start, negative_length, _ in row:
+            open_ends = [end for end in open_ends if end > start]
+            assert all(start - negative_length <= end for end in open_ends)
+            open_ends.append(start - negative_length)

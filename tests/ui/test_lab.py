@@ -1,0 +1,73 @@
+"""The dashboard's logic, by setting its widgets from Python."""
+
+import pytest
+from helpers import VIRTUAL, more_steps, until
+
+import labkit
+
+
+@pytest.fixture
+def lab():
+    yield (lab := labkit.Lab(model="mlp", cluster=VIRTUAL))
+    lab.stop()
+    for run in lab.runs:
+        until(lambda run=run: run.status not in ("queued", "running"))
+
+
+def choose(lab, **values):
+    for name, value in values.items():
+        lab._controls.widgets[name].value = value
+
+
+def test_controls_steer_the_run_and_each_change_is_marked(lab):
+    run = lab.start()
+    more_steps(run, 2)
+    choose(lab, lr=0.1, batch_size=8, slow_by=5)
+    until(lambda: len(run.changes) == 3)
+    assert run.changes.setting.tolist() == ["lr", "batch_size", "stragglers"]
+    assert lab._batch.value == "batch: local <b>8</b>, global <b>16</b>"
+    lab._stop.click()
+    run.wait()
+    texts = [text.get_text() for text in run.plot().axes[0].texts]
+    assert ", ".join(texts) == "lr 0.1, batch 8, slow 0"
+
+
+def test_a_new_kvstore_starts_a_new_run_over_the_old_one(lab):
+    more_steps(first := lab.start(), 2)
+    choose(lab, kvstore="allreduce")
+    more_steps(lab.run, 2)
+    assert (first.status, lab.run.config.kvstore) == ("stopped", "allreduce")
+    lab._draw()
+    with lab._drawing:
+        labels = [text.get_text() for text in lab._figure.figure.legends[0].texts]
+    assert labels == ["dist_sync, 2 workers, virtual", "allreduce, 2 workers, virtual"]
+    assert lab._controls.widgets["servers"].disabled
+
+
+def test_errors_appear_in_place(lab):
+    choose(lab, workers=8, batch_size=512)
+    lab._start.click()
+    assert "exceeds the 1438 training samples" in lab._message.value
+    assert lab.runs == []
+    choose(lab, batch_size=32, dtype="float16", lr=1.0, momentum=0.99, kvstore="dist_async")
+    lab._start.click()
+    until(lambda: "is NaN or infinite" in lab._message.value, 60)
+    assert "Traceback" not in lab._message.value
+
+
+def test_virtual_controls_reach_the_run_and_real_ones_warn_of_too_few_cores(lab):
+    choose(lab, network="1gbe", gpu="k80", model="vgg16 profile", workers=70)
+    assert lab._message.value == ""
+    choose(lab, clock="real", workers=4000)
+    assert "4001 ranks share" in lab._message.value
+    choose(lab, clock="virtual", workers=4)
+    more_steps(lab.start(), 1)
+    assert "k80 on 1gbe" in repr(lab.run)
+
+
+def test_settings_without_a_control_and_objects_pass_through():
+    model, slow = labkit.nn.mlp(hidden=(7,)), [labkit.Straggler(rank=1, factor=2)]
+    lab = labkit.Lab(model=model, stragglers=slow, global_batch_size=51, lr=lambda e: 0.5, steps=2, seed=3)
+    run = lab.start().wait()
+    assert (run.config.seed, run.config.global_batch_size, list(run.config.stragglers)) == (3, 51, slow)
+    assert (set(run.steps.lr), run.weights["dense1.bias"].shape) == ({0.5}, (7,))
