@@ -1,6 +1,6 @@
 """What large virtual runs cost in real time and memory.
 
-    python3 env/run.py python benchmarks/simulator.py
+python3 env/run.py python benchmarks/simulator.py
 """
 
 import os

@@ -68,7 +68,9 @@ def seconds_in(run, phase, role="worker"):
 def python(script, cwd, **options):
     """Start a script, as a user would."""
     (cwd / "script.py").write_text(script)
-    return subprocess.Popen([sys.executable, "script.py"], cwd=cwd, stdout=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        [sys.executable, "script.py"], cwd=cwd, stdout=subprocess.PIPE, text=True, **options
+    )
 
 
 def is_alive(process):

@@ -78,7 +78,9 @@ class Hosts:
         """Shape both directions of every host's link."""
         for number, name in enumerate(self.names):
             for where, device in (name, "ib0"), (self.hub, f"port{number}"):
-                shell(f"tc -n {where} qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 20ms")
+                shell(
+                    f"tc -n {where} qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 20ms"
+                )
 
     @contextmanager
     def cluster(self):
@@ -98,6 +100,7 @@ class Hosts:
                 shell(f"{hub} link add port{number} up master switch type veth peer name ib0 netns {name}")
                 shell(f"ip -n {name} address add {ip}/24 dev ib0")
                 shell(f"ip -n {name} link set ib0 up")
+                shell(f"ip -n {name} route replace {SUBNET}.0/24 dev ib0 congctl cubic")  # Linux's default
             cluster = stack.enter_context(Cluster(f"{SUBNET}.2", self.inside(self.hub)))
             for name, ip in zip(self.names, self.ips, strict=True):
                 cluster.add_worker(ip, self.inside(name), where=["--interface", "ib0"])

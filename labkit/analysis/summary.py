@@ -52,7 +52,9 @@ def headline(record: Record) -> str:
     facts = record.facts
     parts = [facts.status + (f": {facts.note}" if facts.note else "")]
     if math.isfinite(speed := throughput(record)):
-        parts.append(f"{speed:,.{0 if speed >= 100 else 1}f} samples/s ({facts.clock}, {_transport(record)})")
+        parts.append(
+            f"{speed:{',.0f' if speed >= 100 else '.3g'}} samples/s ({facts.clock}, {_transport(record)})"
+        )
     if math.isfinite(score := accuracy(record)):
         parts.append(f"accuracy {score:.1%}")
     return ", ".join(parts)

@@ -23,6 +23,7 @@ class VirtualCluster(Validated):
     hosts: Count | None = None  # None: as many as a run can use
 
     jitter: Annotated[NonNegative, Field(le=1)] = 0.0
+    unfairness: Annotated[NonNegative, Field(le=2)] = 0.0
     slow_hosts: dict[Index, Positive] = Field(default_factory=dict)
     slow_links: dict[Index | tuple[Index, Index], Positive] = Field(default_factory=dict)
 
@@ -69,7 +70,7 @@ class VirtualCluster(Validated):
         """This cluster with some settings changed. A new network drops what was known of the old one."""
         stale = {"curve"} if changes.keys() & {"bandwidth", "link_efficiency", "latency"} else set()
         if "network" in changes:
-            stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost"}
+            stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost", "unfairness"}
         return VirtualCluster(**{name: x for name, x in self._given().items() if name not in stale} | changes)
 
     def _given(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.comm.allreduce import host_groups
 from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.config.cluster import VirtualCluster
@@ -44,6 +45,7 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
         latency=f"{latency * 1e6:.4g} us",
         message_cost=f"{message_cost * 1e6:.4g} us",
         curve=tuple((size, float(f"{latency + seconds:.5g}")) for size, seconds in curve),
+        unfairness=round(min(found.get("unfairness", 0), 2), 2),
         bus_bandwidth=f"{_rate(found.get('bus', curve)) / 1e9:.4g} GB/s",
         server_bandwidth=f"{found['memory'] / 1e9:.4g} GB/s",
         memory_bandwidth=f"{found['memory'] / 1e9:.4g} GB/s",
@@ -69,6 +71,11 @@ def _measure(comm: Comm) -> dict[str, Any]:
         found |= {"curve": _curve(pair), "one_way": _median_time(pair, pair.barrier, 51)}
     if near != far and near is not None and comm.rank in (0, near):
         found["bus"] = _curve(comm.group([0, near], "near"))
+    _, leaders = host_groups(comm)
+    if len(leaders) > 2 and comm.rank in leaders[:4]:
+        found["unfairness"] = _unfairness(
+            comm.group(leaders[:4], "crowd"), _rate(found["curve"]) if comm.rank == 0 else 0
+        )
     return found | _arithmetic(comm) if comm.rank == 0 else {}
 
 
@@ -100,6 +107,29 @@ def _curve(pair: Comm) -> list[tuple[int, float]]:
         if gap[0] > _LONG_ENOUGH:
             break
     return curve
+
+
+def _unfairness(crowd: Comm, rate: float) -> float:
+    """The spread of the logarithms of hosts' shares of rank 0's link, when all talk with it at once."""
+    crowd.broadcast(size := np.array([min(int(rate * 0.005), _STREAM)]))
+    piece, pieces, variances = crowd.empty(size[0], "uint8"), 16, []
+    for _ in range(12):
+        crowd.barrier()
+        if crowd.rank:
+            wait_all(crowd.isend(piece, 0) for _ in range(pieces))
+            for _ in range(pieces):
+                crowd.probe(0).read()
+            continue
+        arrived: Counter[int] = Counter()
+        shares: list[int] = []  # when the first has finished
+        for _ in range(pieces * (crowd.size - 1)):
+            (message := crowd.probe()).read()
+            crowd.isend(piece, message.source)
+            arrived[message.source] += 1
+            if not shares and arrived[message.source] == pieces:
+                shares = [max(arrived[rank], 1) for rank in range(1, crowd.size)]
+        variances.append(np.log(shares).var(ddof=1))
+    return float(np.sqrt(np.mean(variances))) if variances else 0.0
 
 
 def _arithmetic(comm: Comm) -> dict[str, float]:

@@ -46,7 +46,7 @@ def window(record: Record) -> tuple[float, float] | None:
 class Timeline:
     def __init__(self, axes: Axes):
         self._axes = axes
-        self._bars = PolyCollection([], linewidths=0)
+        self._bars = PolyCollection([], linewidths=0, snap=False)  # snapped, a thin bar can vanish
         self._phases: list[str] | None = None
         self._rows: list[str] = []
         axes.add_collection(self._bars)

@@ -25,11 +25,15 @@ def saved_run(output):
 
 
 def test_off_a_terminal_it_prints_speedometer_lines(capsys, tmp_path):
-    line = f"train --epochs 2 --disp-batches 10 --straggler rank=1,delay=0.001 --trace {tmp_path / 'trace.json'}"
+    line = (
+        f"train --epochs 2 --disp-batches 10 --straggler rank=1,delay=0.001 --trace {tmp_path / 'trace.json'}"
+    )
     assert cli.main(line.split()) == 0
     output = capsys.readouterr().out
     run = saved_run(output)
-    lines = re.findall(r"^Node\[1] Epoch\[(\d)] Batch \[(.*)]\tSpeed: [\d.]+ samples/sec\tloss=[\d.]+$", output, re.M)
+    lines = re.findall(
+        r"^Node\[1] Epoch\[(\d)] Batch \[(.*)]\tSpeed: [\d.]+ samples/sec\tloss=[\d.]+$", output, re.M
+    )
     assert lines == [(epoch, batches) for epoch in "01" for batches in ("0-10", "10-20", "20-23")]
     assert f"Epoch[1] Validation-accuracy={run.accuracy:.6f}" in output
     assert "batch: local 32, global 64" in output

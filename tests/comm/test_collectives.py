@@ -25,7 +25,11 @@ LAYOUTS = {
 @st.composite
 def inputs(draw):
     shape = draw(st.lists(st.integers(0, 7), max_size=3))
-    seed, dtype, layout = draw(st.integers(0, 999)), draw(st.sampled_from(DTYPES)), draw(st.sampled_from([*LAYOUTS]))
+    seed, dtype, layout = (
+        draw(st.integers(0, 999)),
+        draw(st.sampled_from(DTYPES)),
+        draw(st.sampled_from([*LAYOUTS])),
+    )
     values = np.random.default_rng(seed).integers(0, 14, (9, *shape)).astype(dtype)
     return values, layout if shape else "plain", draw(st.integers(1, 4)), draw(st.integers(0, 8))
 

@@ -9,7 +9,9 @@ SIZES = [0, 1, 1000, 300_000]
 
 
 def test_ranks_know_their_place(transport):
-    places = labkit.spmd(lambda c: (c.rank, c.size, c.servers, len(c.hosts)), workers=3, servers=2, **transport)
+    places = labkit.spmd(
+        lambda c: (c.rank, c.size, c.servers, len(c.hosts)), workers=3, servers=2, **transport
+    )
     assert places == [(rank, 3, (3, 4), 3) for rank in range(3)]
 
 

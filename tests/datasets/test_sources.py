@@ -56,7 +56,18 @@ def test_a_bad_idx_file_is_named(folder, content, message):
 def test_digits_is_the_real_set():
     data = load_dataset("digits")
     assert (len(data.train), len(data.validation), data.shape) == (1438, 359, (8, 8))
-    assert np.bincount([*data.train.y, *data.validation.y]).tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
+    assert np.bincount([*data.train.y, *data.validation.y]).tolist() == [
+        178,
+        182,
+        177,
+        183,
+        181,
+        182,
+        181,
+        179,
+        174,
+        180,
+    ]
 
 
 def test_arrays_in_any_units_with_text_labels_train():

@@ -18,7 +18,9 @@ def all_to_all(comm, x):
 def test_a_right_allreduce_passes_with_its_costs_beside_the_rings():
     result = labkit.check(all_to_all)
     assert result.passed
-    messages, megabytes, time = ([float(word) for word in line.split()[-2:]] for line in result.text.splitlines()[-3:])
+    messages, megabytes, time = (
+        [float(word) for word in line.split()[-2:]] for line in result.text.splitlines()[-3:]
+    )
     assert (messages, megabytes) == ([7, 14], [29.36, 7.34])
     assert time[0] > 3 * time[1]
 
@@ -66,7 +68,10 @@ def leaves_a_message(comm, x):
         (lambda comm, x: (x[0], all_to_all(comm, x)), ["1 rank and 0 values", "IndexError"]),
         (returns_the_sum, ["2 ranks and 8 values", "must leave it in x"]),
         (changes_a_lent_array, ["2 ranks and 8 values"]),
-        (receives_first, ["Deadlock: rank 0 waits for a message from rank 1, in receives_first", "comm.recv(x, "]),
+        (
+            receives_first,
+            ["Deadlock: rank 0 waits for a message from rank 1, in receives_first", "comm.recv(x, "],
+        ),
         (leaves_a_message, ["never received"]),
     ],
 )

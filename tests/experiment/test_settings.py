@@ -62,12 +62,14 @@ def test_bad_settings_are_refused_before_anything_starts(settings, message, tmp_
 
 
 def test_a_run_shows_both_batch_sizes_and_what_was_left_to_default():
-    run = labkit.train(kvstore="allreduce", workers=3, servers=2, global_batch_size=100, steps=1, cluster=VIRTUAL)
+    run = labkit.train(
+        kvstore="allreduce", workers=3, servers=2, global_batch_size=100, steps=1, cluster=VIRTUAL
+    )
     config = run.config
     assert (config.batch_size, config.global_batch_size, config.servers, config.epochs) == (34, 100, 0, None)
     assert run.steps.samples.tolist() == [34, 33, 33]
 
 
 def test_importing_labkit_imports_nothing_heavy():
-    code = "import sys, labkit; print(sorted({'numpy', 'pandas', 'distributed', 'matplotlib'} & set(sys.modules)))"
+    code = "import sys, labkit; print([*{'numpy', 'pandas', 'distributed', 'matplotlib'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -44,14 +44,25 @@ labkit.cli.lab.copy_notebooks(pathlib.Path("notebooks"))
 print(labkit.train(steps=2, cluster=labkit.VirtualCluster()).status)
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment).strip() == b"finished"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment).strip()
+        == b"finished"
+    )
     assert sorted(os.listdir(tmp_path / "notebooks")) == [path.name for path in NOTEBOOKS]
 
 
 def test_every_dependency_is_pinned_and_in_the_conda_environment():
-    pins = {Requirement(line).name for line in (ROOT / "env" / "constraints.txt").read_text().splitlines() if line[0] != "#"}
+    pins = {
+        Requirement(line).name
+        for line in (ROOT / "env" / "constraints.txt").read_text().splitlines()
+        if line[0] != "#"
+    }
     needed = {canonicalize_name(Requirement(each).name) for each in PROJECT["dependencies"]}
-    tools = {Requirement(each).name for extra in ("test", "lint") for each in PROJECT["optional-dependencies"][extra]}
+    tools = {
+        Requirement(each).name
+        for extra in ("test", "lint")
+        for each in PROJECT["optional-dependencies"][extra]
+    }
     assert (needed | tools) - pins == set()
     conda = (ROOT / "environment.yml").read_text()
     assert [name for name in needed if f"  - {name}" not in conda] == []

@@ -78,7 +78,9 @@ def test_without_its_barrier_init_has_the_race():
         kv.init("w", np.ones(3), barrier=False)
         return pulled(kv, "w")
 
-    with pytest.raises(labkit.RunError, match="key 'w' is not on the server yet: rank 1 outran rank 0's init"):
+    with pytest.raises(
+        labkit.RunError, match="key 'w' is not on the server yet: rank 1 outran rank 0's init"
+    ):
         simulate(main, servers=1)
 
 
@@ -140,7 +142,14 @@ def test_lists_of_keys_and_of_arrays(store):
         return first, b.tolist(), set(c), a.tolist(), pushed.tolist(), set(in_place)
 
     sevens, counting = [[7] * 3] * 2, np.arange(6.0).reshape(2, 3)
-    expected = (sevens, sevens, [8] * 4), (6 * counting).tolist(), {3}, (3 * counting).tolist(), counting.tolist(), {6}
+    expected = (
+        (sevens, sevens, [8] * 4),
+        (6 * counting).tolist(),
+        {3},
+        (3 * counting).tolist(),
+        counting.tolist(),
+        {6},
+    )
     assert simulate(main, PAIRS, workers=3, servers=2) == [expected] * 3
 
 
@@ -205,7 +214,9 @@ def test_in_ssp_a_finished_worker_holds_nobody_back():
     assert simulate(main, servers=1)[1] == -24
 
 
-@pytest.mark.parametrize(("saver", "loader"), [("dist_sync", "zero"), ("zero", "allreduce"), ("allreduce", "dist_sync")])
+@pytest.mark.parametrize(
+    ("saver", "loader"), [("dist_sync", "zero"), ("zero", "allreduce"), ("allreduce", "dist_sync")]
+)
 def test_optimizer_states_carry_over_to_another_store(runtime, tmp_path, saver, loader):
     path = tmp_path / "states"
 
@@ -239,10 +250,16 @@ def test_optimizer_states_carry_over_to_another_store(runtime, tmp_path, saver, 
         (lambda kv: kv.pull(0, np.zeros(4)), "Key 0 holds 3 float64 values, not 4 float64"),
         (lambda kv: kv.push(0.5, np.zeros(3)), "A key is an int or a string"),
         (lambda kv: kv.push([0], np.zeros(3)), "needs a list of as many arrays"),
-        (lambda kv: kv.init(1, np.zeros(3 + kv.rank)), "3 float64 values on rank 0, but 4 float64 values on rank 1"),
+        (
+            lambda kv: kv.init(1, np.zeros(3 + kv.rank)),
+            "3 float64 values on rank 0, but 4 float64 values on rank 1",
+        ),
         (lambda kv: kv.set_gradient_compression("2bit"), "before the first init"),
         (lambda kv: kv.set_optimizer("sgd"), r"labkit\.optimizer\.create"),
-        (lambda kv: kv.load_optimizer_states(DATA / "mxnet-dist-sync.json"), "is not a file of optimizer states"),
+        (
+            lambda kv: kv.load_optimizer_states(DATA / "mxnet-dist-sync.json"),
+            "is not a file of optimizer states",
+        ),
     ],
 )
 def test_misuse_is_explained(misuse, message):

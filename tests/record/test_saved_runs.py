@@ -15,7 +15,9 @@ TABLES = ("steps", "spans", "epochs", "updates", "metrics", "changes")
 @pytest.fixture(scope="module")
 def run():
     slow = [labkit.Straggler(rank=1, factor=2)]
-    return labkit.train(kvstore="dist_async", servers=2, epochs=2, bucket_mb=0, stragglers=slow, name="a/b: $c")
+    return labkit.train(
+        kvstore="dist_async", servers=2, epochs=2, bucket_mb=0, stragglers=slow, name="a/b: $c"
+    )
 
 
 def test_the_tables_have_their_documented_columns(run):
@@ -50,9 +52,16 @@ def test_format_version_1_still_opens():
     assert (run.status, run.clock, run.config.kvstore, run.config.stragglers[0].delay) == (
         "stopped", "virtual", "dist_async", 0.001,
     )  # fmt: skip
-    assert {table: len(getattr(run, table)) for table in TABLES} == EXPECTED_ROWS
+    assert {table: len(getattr(run, table)) for table in TABLES} == {
+        "steps": 9,
+        "spans": 87,
+        "epochs": 1,
+        "updates": 9,
+        "metrics": 1,
+        "changes": 1,
+    }
     assert run.weights["dense1.weight"].shape == (4, 64)
-    assert (run.accuracy, run.throughput) == pytest.approx(EXPECTED_FIGURES)
+    assert (run.accuracy, run.throughput) == pytest.approx((0.05849582, 1682122.9))
 
 
 def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
@@ -73,7 +82,11 @@ def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
     [
         ("run.json", lambda content: content[:100], "run.json cannot be read"),
         ("run.json", lambda content: b"[]", "run.json cannot be read"),
-        ("run.json", lambda content: content.replace(b'"version": 1', b'"version": 99'), "needs a newer labkit"),
+        (
+            "run.json",
+            lambda content: content.replace(b'"version": 1', b'"version": 99'),
+            "needs a newer labkit",
+        ),
         ("run.json", lambda content: content.replace(b'"stragglers"', b'"x"'), "its facts are damaged"),
         ("part-00000.safetensors", lambda content: content[:-9], "part-00000.safetensors cannot be read"),
         ("weights.safetensors", lambda content: b"", "weights.safetensors cannot be read"),

@@ -33,13 +33,16 @@ def test_an_exception_on_one_rank_fails_the_run_and_names_it():
 
 
 @pytest.mark.parametrize(
-    ("kvstore", "role", "rank"), [("dist_sync", "worker", 1), ("dist_async", "server", 0), ("allreduce", "worker", 0)]
+    ("kvstore", "role", "rank"),
+    [("dist_sync", "worker", 1), ("dist_async", "server", 0), ("allreduce", "worker", 0)],
 )
 def test_a_dask_worker_killed_mid_step(kvstore, role, rank):
     run = labkit.launch(kvstore=kvstore, workers=3, model="mlp-wide", max_seconds=100)
     more_steps(run, 3)
     process_of(run, role, rank).kill()
-    with pytest.raises(labkit.RunError, match=rf"^{'Rank' if role == 'worker' else 'Server'} {rank} was lost") as caught:
+    with pytest.raises(
+        labkit.RunError, match=rf"^{'Rank' if role == 'worker' else 'Server'} {rank} was lost"
+    ) as caught:
         run.wait(10)
     assert (caught.value.role, caught.value.rank, len(labkit.load(run.path).steps) > 0) == (role, rank, True)
     assert_clean()
@@ -67,7 +70,9 @@ def test_strangers_and_malformed_frames_are_dropped_while_the_run_goes_on():
         for knows_secret, content in attempts if comm.rank == 0 else ():
             with socket.create_connection((target.ip, target.port), 10) as connection:
                 challenge = connection.recv(16)
-                connection.sendall((endpoint.listener.answer(1, challenge) if knows_secret else b"") + content)
+                connection.sendall(
+                    (endpoint.listener.answer(1, challenge) if knows_secret else b"") + content
+                )
                 try:
                     hung_up.append(connection.recv(1) == b"")
                 except ConnectionError:

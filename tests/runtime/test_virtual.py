@@ -57,7 +57,11 @@ def test_a_hosts_gpus_share_its_bus_and_its_card():
 
 
 def test_slow_links_and_slow_hosts():
-    assert arrivals([(0, 1, GB), (2, 3, GB), (4, 5, GB)], IDEAL.replace(slow_links={1: 4, (3, 2): 2})) == [4, 2, 1]
+    assert arrivals([(0, 1, GB), (2, 3, GB), (4, 5, GB)], IDEAL.replace(slow_links={1: 4, (3, 2): 2})) == [
+        4,
+        2,
+        1,
+    ]
 
     def main(comm):
         with comm.work("forward", 1):
@@ -98,12 +102,16 @@ def test_the_same_seed_gives_identical_spans_and_weights(kvstore):
 def test_jitter_has_the_spread_that_was_asked_for():
     model = Profile(megabytes=0.001, layers=4, samples_per_second=32)
     steps = labkit.train(model=model, workers=1, steps=400, cluster=IDEAL.replace(jitter=0.2)).steps
-    assert ((steps.end - steps.start).mean(), (steps.end - steps.start).std()) == pytest.approx((1, 0.2), abs=0.03)
+    assert ((steps.end - steps.start).mean(), (steps.end - steps.start).std()) == pytest.approx(
+        (1, 0.2), abs=0.03
+    )
 
 
 def test_a_terabyte_profile_runs_in_another_process_and_allocates_nothing():
     before = set(psutil.Process().children())
-    run = labkit.launch(model=Profile(megabytes=1e6, layers=4, samples_per_second=1), steps=10**9, cluster=IDEAL)
+    run = labkit.launch(
+        model=Profile(megabytes=1e6, layers=4, samples_per_second=1), steps=10**9, cluster=IDEAL
+    )
     until(lambda: len(run.steps) or run.error)
     (child,) = set(psutil.Process().children()) - before
     assert child.memory_info().rss < 500e6
@@ -142,5 +150,7 @@ def test_a_bad_cluster_is_refused(settings, message):
 
 
 def test_published_measurements_are_reproduced_within_their_limits():
-    done = subprocess.run([sys.executable, ROOT / "benchmarks" / "published.py"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks" / "published.py"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -9,7 +9,9 @@ from labkit.data.sampler import Sampler
 from labkit.data.sources import load_dataset
 
 PAIRS = labkit.VirtualCluster(gpus_per_host=2)
-EPOCH = {"epochs": 1, "global_batch_size": 70}  # 3 and 4 do not divide it, and the last batch is short
+# 3 and 4 do not divide 50, and the last batch is short. At this size no ReLU's input comes within 5e-6 of
+# zero, where rounding alone would switch the unit on in one run and off in another.
+EPOCH = {"epochs": 1, "global_batch_size": 50}
 
 
 def fresh_model():
@@ -32,7 +34,7 @@ def alone():
 def test_any_number_of_workers_equals_one(alone, kvstore, workers):
     run = labkit.train(kvstore=kvstore, workers=workers, servers=2, **EPOCH)
     assert distance(run, alone) < 1e-4
-    assert run.steps.groupby("step").samples.sum().tolist() == [70] * 20 + [38]
+    assert run.steps.groupby("step").samples.sum().tolist() == [50] * 28 + [38]
 
 
 @pytest.mark.parametrize("kvstore", ["dist_sync", "allreduce", "zero", "dist_device_sync"])
@@ -93,10 +95,12 @@ def test_async_equals_a_serial_replay_of_its_recorded_order(runtime, kvstore, op
 
     data, model, samplers = load_dataset("digits"), fresh_model(), [Sampler(1438, 0) for _ in range(3)]
     rule = labkit.optimizer.create(optimizer, learning_rate=0.03, momentum=0.9)
-    shards = {offset: rows for offset, rows in run.updates.groupby("offset")}
+    shards = dict(list(run.updates.groupby("offset")))
     parts = {offset: slice(offset, offset + rows["size"].iloc[0]) for offset, rows in shards.items()}
     history, states = {o: [model.weights[part].copy()] for o, part in parts.items()}, {o: {} for o in parts}
-    pulled = run.updates.assign(seen=lambda u: u.version - u.staleness).set_index(["rank", "step", "offset"]).seen
+    pulled = (
+        run.updates.assign(seen=lambda u: u.version - u.staleness).set_index(["rank", "step", "offset"]).seen
+    )
     grads = {}
     for update in run.updates.sort_values("time").itertuples():
         push = update.rank, update.step
@@ -116,7 +120,10 @@ def test_async_equals_a_serial_replay_of_its_recorded_order(runtime, kvstore, op
 
 def test_local_sgd_that_averages_every_step_is_synchronous_sgd():
     settings = {"workers": 3, "steps": 10, "cluster": VIRTUAL}
-    assert distance(labkit.train(kvstore="local_sgd", local_steps=1, **settings), labkit.train(**settings)) < 1e-5
+    assert (
+        distance(labkit.train(kvstore="local_sgd", local_steps=1, **settings), labkit.train(**settings))
+        < 1e-5
+    )
 
 
 def test_a_rate_can_be_a_function_of_the_epoch():

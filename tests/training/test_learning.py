@@ -42,7 +42,9 @@ def test_each_optimizer_reaches_93_percent_on_digits(optimizer):
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist, or $FASHION_MNIST")
-@pytest.mark.parametrize(("kvstore", "goal"), [("dist_sync", 0.82), ("allreduce", 0.82), ("dist_async", 0.80)])
+@pytest.mark.parametrize(
+    ("kvstore", "goal"), [("dist_sync", 0.82), ("allreduce", 0.82), ("dist_async", 0.80)]
+)
 def test_two_epochs_of_fashion_mnist(kvstore, goal):
     run = labkit.train(kvstore=kvstore, workers=4, dataset=FASHION, epochs=2)
     assert run.accuracy >= goal

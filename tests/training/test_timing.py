@@ -7,7 +7,14 @@ from helpers import VIRTUAL, more_steps, seconds_in
 import labkit
 from labkit.kvstore.compressors import COMPRESSORS
 
-VGG = {"model": labkit.Profile("vgg16"), "workers": 8, "servers": 4, "batch_size": 64, "steps": 4, "cluster": VIRTUAL}
+VGG = {
+    "model": labkit.Profile("vgg16"),
+    "workers": 8,
+    "servers": 4,
+    "batch_size": 64,
+    "steps": 4,
+    "cluster": VIRTUAL,
+}
 
 
 def leads(run):
@@ -24,14 +31,16 @@ def test_a_straggler_holds_back_sync_but_not_the_other_async_workers():
     assert (sync.steps.groupby("rank").end.max() >= 1.2).all()
     assert (sync.steps.staleness == 0).all()
     others_done = free.steps.query("rank > 0").end.max()
-    assert len(free.steps.query("rank == 0 and end < @others_done")) < 6
+    assert (free.steps.query("rank == 0").end < others_done).sum() < 6
     assert free.steps.staleness.max() > 0
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 3])
 def test_ssp_reaches_its_bound_and_never_passes_it(runtime, max_lag):
     slow = [labkit.Straggler(rank=1, delay=0.05)]
-    run = labkit.train(kvstore="dist_ssp", max_lag=max_lag, workers=3, servers=2, steps=10, stragglers=slow, **runtime)
+    run = labkit.train(
+        kvstore="dist_ssp", max_lag=max_lag, workers=3, servers=2, steps=10, stragglers=slow, **runtime
+    )
     pulled = run.updates.assign(seen=lambda update: update.version - update.staleness)
     lags = []
     for _, shard in pulled.groupby("offset"):
@@ -55,12 +64,17 @@ def test_gradients_leave_during_backward_only_with_overlap(runtime, kvstore, pha
 
 
 def test_vgg16_gains_from_overlap_and_again_from_priority():
-    serial, overlapped, urgent = (labkit.train(**VGG, **s) for s in ({"overlap": False}, {}, {"priority": True}))
+    serial, overlapped, urgent = (
+        labkit.train(**VGG, **s) for s in ({"overlap": False}, {}, {"priority": True})
+    )
     assert 1.2 * serial.throughput < overlapped.throughput <= urgent.throughput
     assert seconds_in(serial, "wait")[0] > seconds_in(overlapped, "wait")[0] > seconds_in(urgent, "wait")[0]
     for run, starts_early in (overlapped, False), (urgent, True):
         spans = run.spans.query("rank == 0 and role == 'worker'")
-        forward, pulls = spans.query("phase == 'forward' and step == 2"), spans.query("phase == 'pull' and step == 1")
+        forward, pulls = (
+            spans.query("phase == 'forward' and step == 2"),
+            spans.query("phase == 'pull' and step == 1"),
+        )
         assert (forward.start.min() < pulls.end.max()) == starts_early
 
 
@@ -83,11 +97,17 @@ def test_a_profile_can_be_compressed_without_a_payload(kvstore):
 
 
 def test_summing_within_hosts_divides_the_traffic_and_hashing_makes_a_hot_server():
-    settings = {"model": labkit.Profile(megabytes=9, layers=3, samples_per_second=500), "steps": 1, "workers": 8}
+    settings = {
+        "model": labkit.Profile(megabytes=9, layers=3, samples_per_second=500),
+        "steps": 1,
+        "workers": 8,
+    }
     settings |= {"cluster": labkit.VirtualCluster(gpus_per_host=4), "servers": 2, "bucket_mb": 0}
 
     def per_server(**more):
-        return sorted(labkit.train(**settings, **more).spans.query("phase == 'push'").groupby("peer").bytes.sum())
+        return sorted(
+            labkit.train(**settings, **more).spans.query("phase == 'push'").groupby("peer").bytes.sum()
+        )
 
     assert per_server() == [36e6, 36e6]
     assert per_server(kvstore="dist_device_sync") == [9e6, 9e6]

@@ -49,7 +49,7 @@ def test_errors_appear_in_place(lab):
     lab._start.click()
     assert "exceeds the 1438 training samples" in lab._message.value
     assert lab.runs == []
-    choose(lab, batch_size=32, dtype="float16", lr=1.0, momentum=0.99, kvstore="dist_async")
+    lab = labkit.Lab(model="mlp", lr=1e9, cluster=VIRTUAL)
     lab._start.click()
     until(lambda: "is NaN or infinite" in lab._message.value, 60)
     assert "Traceback" not in lab._message.value

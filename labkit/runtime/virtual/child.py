@@ -39,6 +39,8 @@ class _Child:
         began, rows = time.monotonic(), simulation.recorder.rows["steps"]
         while simulation.advance():
             self._actions += 1
+            if self._actions % 2048 == 0:  # else the other threads can wait for the interpreter for ever
+                time.sleep(1e-4)
             while self._changes:
                 change = self._changes.popleft()
                 pace = None if change.get("stop") else pace

@@ -33,6 +33,7 @@ class _Flow:
     remaining: float  # bytes, as of `since`
     since: float
     arrived: Callable[[], None]
+    weight: float  # its claim on a pipe, against the others'
     rate: float = 0.0
     end: float = math.inf  # at that rate
 
@@ -42,9 +43,11 @@ class Flows:
         self._simulator = simulator
         self._changed: dict[Pipe, None] = {}
 
-    def start(self, pipes: tuple[Pipe, ...], nbytes: float, arrived: Callable[[], None]) -> None:
+    def start(
+        self, pipes: tuple[Pipe, ...], nbytes: float, arrived: Callable[[], None], weight: float
+    ) -> None:
         now = self._simulator.now
-        flow = _Flow(pipes, nbytes, nbytes, now, arrived)
+        flow = _Flow(pipes, nbytes, nbytes, now, arrived, weight)
         for pipe in pipes:
             pipe.flows[flow] = None
         if (held_until := max([pipe.held_until for pipe in pipes])) > now:
@@ -114,14 +117,16 @@ def _share_fairly(pipes: list[Pipe]) -> None:
     """Fix the rates in the tightest pipe, take them off the other pipes that they use, and repeat."""
     spare = {pipe: pipe.capacity for pipe in pipes}
     unfixed = {pipe: len(pipe.flows) for pipe in pipes}
+    claims = {pipe: sum([flow.weight for flow in pipe.flows]) for pipe in pipes}
     while unfixed:
-        tightest = min(unfixed, key=lambda pipe: spare[pipe] / unfixed[pipe])
-        share = spare[tightest] / unfixed[tightest]
+        tightest = min(unfixed, key=lambda pipe: spare[pipe] / claims[pipe])
+        share = spare[tightest] / claims[tightest]
         for flow in tightest.flows:
             if not flow.rate:
-                flow.rate = share
+                flow.rate = share * flow.weight
                 for pipe in flow.pipes:
-                    spare[pipe] -= share
+                    spare[pipe] -= flow.rate
+                    claims[pipe] -= flow.weight
                     unfixed[pipe] -= 1
                     if not unfixed[pipe]:
                         del unfixed[pipe]

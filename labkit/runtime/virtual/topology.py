@@ -7,6 +7,7 @@ urgent first, while other pairs share its pipes.
 
 import heapq
 import itertools
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -41,15 +42,20 @@ class _Leg:
         pipes: tuple[Pipe, ...],
         then: Callable[[_Transfer], None],
         wire_bytes: Callable[[int], float] = float,
+        unfairness: float = 0,
     ):
         self._topology = topology
         self._pipes = pipes
         self._then = then
         self._wire_bytes = wire_bytes
         self._waiting: list[tuple[tuple[float, int], _Transfer]] = []
+        self._unfairness = unfairness
+        self._weight = 1.0
         self._busy = False
 
     def enter(self, transfer: _Transfer) -> None:
+        if self._unfairness and not self._busy:  # a connection keeps its luck until it next falls idle
+            self._weight = self._topology.random.lognormvariate(0, self._unfairness)
         heapq.heappush(self._waiting, (transfer.turn, transfer))
         self._carry_next()
 
@@ -60,7 +66,7 @@ class _Leg:
                 transfer.departed = self._topology.simulator.now
             if nbytes := self._wire_bytes(transfer.nbytes):
                 self._busy = True
-                self._topology.flows.start(self._pipes, nbytes, partial(self._leave, transfer))
+                self._topology.flows.start(self._pipes, nbytes, partial(self._leave, transfer), self._weight)
             else:
                 self._then(transfer)
 
@@ -75,6 +81,7 @@ class Topology:
         self.simulator = simulator
         self.flows = Flows(simulator)
         self.hosts = hosts_of(cluster, deployment)  # by address
+        self.random = random.Random(deployment.seed)
         self._cluster = cluster
         self.hardware = Hardware(cluster)
         self._workers = deployment.workers
@@ -108,7 +115,8 @@ class Topology:
         if to_gpu and not hardware.rdma:
             route = _Leg(self, (there.to_gpus,), route).enter
         pipes = (here.network_out, there.network_in, *self._slow_path(self.hosts[source], self.hosts[to]))
-        route = _Leg(self, pipes, partial(self._after_latency, route), hardware.wire_bytes).enter
+        delayed = partial(self._after_latency, route)
+        route = _Leg(self, pipes, delayed, hardware.wire_bytes, self._cluster.unfairness).enter
         if from_gpu and not hardware.rdma:
             route = _Leg(self, (here.from_gpus,), route).enter
         return route

@@ -1,0 +1,34 @@
+import re
+
+import pytest
+from helpers import ROOT, python
+
+import labkit
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_a_pages_examples_run_as_one_script(page, tmp_path):
+    with python("\n".join(examples(page)), tmp_path) as script:
+        script.communicate()
+    assert script.returncode == 0
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"]\(([^):#]+)[#)]", page.read_text("utf-8"))
+    ]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_and_setting_is_documented():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    classes = labkit.Run, labkit.Comm, labkit.Lab, labkit.kvstore.KVStore
+    names = [*labkit.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
+    names += [*labkit.config.settings.Config.model_fields, *labkit.VirtualCluster.model_fields]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
