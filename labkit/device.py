@@ -127,3 +127,13 @@ def square_norm(x: Array) -> float:
 def to_host(x: Array) -> Array:
     """A copy of `x` in ordinary memory."""
     return np.array(x) if namespace(x) is np else x.get()
+
+
+def gpu_names() -> list[str]:
+    """The GPUs that CuPy can see from this process."""
+    try:
+        from cupy.cuda import runtime
+
+        return [runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(runtime.getDeviceCount())]
+    except (ImportError, RuntimeError):  # CuPy imports without a GPU, and raises at the first call
+        return []

@@ -37,11 +37,15 @@ def progress(record: Record) -> float:
     steps, settings = record.columns("steps"), record.facts.settings
     if not len(steps["step"]):
         return 0.0
-    shares = [0.0]
+    shares, resumed = [0.0], record.facts.resumed
     if settings.get("steps"):
-        shares.append(len(steps["step"]) / settings["workers"] / settings["steps"])
+        shares.append((len(steps["step"]) / settings["workers"] + resumed.get("step", 0)) / settings["steps"])
     if settings.get("epochs"):
-        shares.append(steps["samples"].sum() / record.facts.data["train"] / settings["epochs"])
+        shares.append(
+            (steps["samples"].sum() + resumed.get("seen", 0))
+            / record.facts.data["train"]
+            / settings["epochs"]
+        )
     if settings.get("max_seconds"):
         shares.append(steps["end"][-1] / settings["max_seconds"])
     return min(float(max(shares)), 1.0)

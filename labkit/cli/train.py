@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from labkit.cli import mxnet
+from labkit.cli import clusters, mxnet
 from labkit.errors import ConfigError, check_choice
 
 
@@ -43,6 +43,8 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
         "epochs": (int, "(20)"),
         "steps": (int, "of each worker; replaces the default epochs"),
         "max_seconds": (float, "end after this long"),
+        "checkpoint_every": (int, "steps between checkpoints; one is always made at the end"),
+        "resume": (str, "the folder of a run to continue"),
         "seed": (int, "(0)"),
         "name": (str, "of the run and its folder"),
         "top_k": (int, "for top-k accuracy (5)"),
@@ -112,15 +114,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SPEC",
         help="such as rank=0,phase=data,delay=0.02",
     )
-    cluster = where.add_mutually_exclusive_group()
-    cluster.add_argument("--cluster", metavar="ADDRESS", help="of a Dask scheduler (a local cluster)")
-    cluster.add_argument(
+    where.add_argument(
         "--virtual", type=_pairs, nargs="?", const={}, metavar="SPEC", help="such as network=10gbe,gpu=v100"
     )
     parser.add_argument(
         *spellings("log_every"), type=int, default=20, metavar="N", help="steps a log line (20)"
     )
     parser.add_argument("--trace", type=Path, metavar="FILE", help="also write the timeline, for Perfetto")
+    clusters.add_arguments(parser)
     mxnet.add_arguments(parser)
 
 
@@ -133,8 +134,11 @@ def to_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
     check_choice("kvstore", settings.get("kvstore", "dist_sync"), [*STORES, *mxnet.STORES])
     per_machine = mxnet.translate(arguments, settings)
-    settings |= {"stragglers": arguments.straggler, "cluster": arguments.cluster}
+    if arguments.straggler:
+        settings["stragglers"] = arguments.straggler
     if arguments.virtual is not None:
+        if arguments.cluster:
+            raise ConfigError("--virtual cannot be combined with --cluster.")
         settings["cluster"] = VirtualCluster(**{"gpus_per_host": per_machine or 1} | arguments.virtual)
         if arguments.device is None:
             settings.pop("device", None)  # --gpus has been taken to mean virtual ones
@@ -148,14 +152,24 @@ def to_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from labkit.kvstore.registry import kind_of
+
+    if arguments.log_every < 1:
+        raise ConfigError(f"--log-every {arguments.log_every} is not valid: it counts steps, from 1 up.")
+    settings = to_settings(arguments)
+    apart = kind_of(settings.get("kvstore", "dist_sync")).servers and settings.get("colocate") is False
+    processes = settings.get("workers", 2) + (settings.get("servers", 1) if apart else 0)
+    with clusters.opened(arguments, processes) as cluster:
+        return _train(arguments, {"cluster": cluster} | settings)
+
+
+def _train(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     from labkit.analysis.summary import headline
     from labkit.cli.speedometer import print_speedometer
     from labkit.experiment.launch import launch
     from labkit.experiment.progress import show_bar
 
-    if arguments.log_every < 1:
-        raise ConfigError(f"--log-every {arguments.log_every} is not valid: it counts steps, from 1 up.")
-    run = launch(**to_settings(arguments))
+    run = launch(**settings)
     config = run.config
     print(
         f"{config.kvstore} with workers={config.workers} and servers={config.servers}; "

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 from labkit.comm import collectives
 from labkit.comm.allreduce import ALGORITHMS, Algorithm, choose_algorithm, ring_allreduce
@@ -22,14 +22,19 @@ class Comm(Channel):
         """Replace `x` with its sum over all ranks. `algorithm` is a name or a function of (comm, x)."""
         check_array(x)
         name = getattr(algorithm, "__name__", type(algorithm).__name__) if callable(algorithm) else algorithm
-        if algorithm == "auto":
+        if automatic := algorithm == "auto":
             algorithm = choose_algorithm(self, x)
         elif not callable(algorithm):
             check_choice("algorithm", algorithm, ["auto", *ALGORITHMS])
             algorithm = ALGORITHMS[algorithm]
         ring = algorithm is ring_allreduce
         with collective(self, "allreduce", x, f", algorithm={name}", ring) as comm, _flat(x) as flat:
-            algorithm(comm, flat)
+            meet = partial(collectives.dissemination_barrier, comm)
+            if not (
+                automatic
+                and self._endpoint.native_allreduce(flat, self._addresses[: self.size], comm._space, meet)
+            ):
+                algorithm(comm, flat)
 
     def broadcast(self, x: Array, root: int = 0) -> None:
         """Replace `x` with the root's."""

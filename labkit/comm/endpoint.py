@@ -59,6 +59,15 @@ class Endpoint(ABC):
                 slowdowns[straggler.phase] = delay + straggler.delay, factor * straggler.factor
         self.slowdowns = slowdowns
 
+    def native_allreduce(
+        self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
+    ) -> bool:
+        """Sum flat `x` with a library's own collective, if there is one for it.
+
+        Such a library checks nothing and cannot time out, so `meet` is called first: a barrier of our own.
+        """
+        return False
+
     @abstractmethod
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Memory that `post` can move without an extra copy."""

@@ -4,6 +4,7 @@ Names that a higher floor defines (stores, models, optimizers) are checked when 
 """
 
 import math
+from numbers import Real
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from labkit.config.validated import Count, Fraction, Index, NonNegative, Positiv
 from labkit.errors import ConfigError
 
 LIVE_SETTINGS = ("lr", "batch_size", "global_batch_size", "stragglers")
+_LONGEST = 4096  # items of a list that is saved as it is
 _RATE: TypeAdapter[float] = TypeAdapter(NonNegative)
 
 
@@ -25,7 +27,7 @@ class Deployment(Validated):
     colocate: Literal["auto", True, False] = "auto"
     rank_order: tuple[Index, ...] | None = None
     device: Literal["auto", "cpu"] = "auto"
-    transport: Literal["auto", "shm", "tcp"] = "auto"
+    transport: Literal["auto", "shm", "tcp", "mpi"] = "auto"
     timeout: Positive = 60.0
     queue_timeout: NonNegative = 600.0
     stragglers: tuple[Straggler, ...] = ()
@@ -54,6 +56,10 @@ class Deployment(Validated):
     def to_json(self) -> dict[str, Any]:
         """The settings as plain data. Arrays, functions and models become short descriptions."""
         return {name: to_plain(value) for name, value in self}
+
+    def described(self) -> list[str]:
+        """The settings of which `to_json` keeps only a description."""
+        return [name for name, value in self if not _is_plain(value)]
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -94,6 +100,9 @@ class Config(Deployment):
     epochs: Count | None = None
     steps: Count | None = None
     max_seconds: Positive | None = None
+
+    checkpoint_every: Count | None = None
+    resume: str | None = None  # the folder of the run that this one continues
 
     overlap: bool = True
     priority: bool = False
@@ -146,6 +155,14 @@ class Config(Deployment):
         return Config.of(**settings | changes)
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return len(value) <= _LONGEST and all(
+            map(_is_plain, value.values() if isinstance(value, dict) else value)
+        )
+    return value is None or isinstance(value, str | Real | PurePath | Validated)
+
+
 def to_plain(value: Any) -> Any:
     """`value` as JSON can hold it, described in words if need be."""
     if value is None or isinstance(value, str | int | float):
@@ -155,7 +172,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): to_plain(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        return [to_plain(item) for item in value] if len(value) <= 4096 else f"<{len(value)} items>"
+        return [to_plain(item) for item in value] if len(value) <= _LONGEST else f"<{len(value)} items>"
     if isinstance(value, PurePath):
         return str(value)
     if hasattr(value, "shape"):

@@ -23,6 +23,7 @@ from labkit.record.storage import Journal
 from labkit.runtime.job import Execution, Job
 
 _SAVE_EVERY = 5.0  # seconds
+_CHECKPOINT_GAP = 0.2  # seconds; of checkpoints that come faster, only the latest is written
 _GRACE = 5.0  # seconds without a sign of life, after Stop, before the run is aborted
 
 _live: set["Driver"] = set()
@@ -59,6 +60,7 @@ def deployment_of(settings: Deployment) -> Deployment:
 def new_record(name: str, settings: Deployment, cluster: Any) -> Record:
     facts = Facts(name, settings.to_json(), "virtual" if isinstance(cluster, VirtualCluster) else "measured")
     facts.created, facts.labkit = datetime.now().astimezone().isoformat(timespec="seconds"), __version__
+    facts.described = settings.described()
     facts.owner = {
         "host": socket.gethostname(),
         "pid": os.getpid(),
@@ -117,9 +119,10 @@ class Driver:
         except BaseException as failure:
             error = RunError(f"The run failed with {failure!r}.", traceback=traceback.format_exc()).to_json()
         finally:
-            facts.error, facts.note, self._record.horizon = error, "", float("inf")
+            facts.error, facts.note = error, ""
+            self._record.end()
             self._save(status=status)
-            self._job.data = None
+            self._job.data, self._job.program = None, b""
             facts.status = status
             _live.discard(self)
             self.ended.set()
@@ -128,7 +131,9 @@ class Driver:
         """The workers' results, or None if the run was aborted."""
         try:
             while not self._should_abort():
-                if time.monotonic() - self._saved > _SAVE_EVERY:
+                if time.monotonic() - self._saved > (
+                    _CHECKPOINT_GAP if self._record.unsaved else _SAVE_EVERY
+                ):
                     self._save()
                 next(execution)
         except StopIteration as end:
@@ -140,12 +145,11 @@ class Driver:
     def _should_abort(self) -> bool:
         if self._abort or self._stopping is None:
             return self._abort
-        if (spans := len(self._record.columns("spans")["rank"])) != self._stopping[1]:
+        if (spans := self._record.count("spans")) != self._stopping[1]:
             self._stopping = time.monotonic(), spans
         return self._record.facts.status == "queued" or time.monotonic() - self._stopping[0] > _GRACE
 
     def _save(self, **final: Any) -> None:
-        self._saved = time.monotonic()
         if self._journal:
             try:
                 self._journal.flush(**final)
@@ -155,6 +159,7 @@ class Driver:
                     "It is still in memory: run.save(path) writes it elsewhere.",
                     stacklevel=1,
                 )
+        self._saved = time.monotonic()
 
 
 def _execute(job: Job, record: Record, cluster: Any) -> Execution:

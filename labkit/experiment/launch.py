@@ -38,14 +38,17 @@ def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, aft
     for_ranks = config.model_copy(update={"model": plan.blueprint, "dataset": None, "validation": None})
     hollow = data is None and isinstance(cluster, VirtualCluster)
     program = pack_program(
-        partial(loop.train, for_ranks, hollow), partial(serve, compressor=make_compressor(config.compression))
+        partial(loop.train, for_ranks, hollow, plan.checkpoint),
+        partial(serve, compressor=make_compressor(config.compression)),
     )
-    job = Job(deployment_of(config), program, data, data.token() if data else "", pace)
+    job = Job(deployment_of(config), program, data, data.token() if data else "", pace, plan.memory)
 
     folder = new_run_folder(config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}")
     record = new_record(config.name or folder.name, config, cluster)
-    layers = plan.blueprint.describe(*((data.shape, len(data.classes)) if data else ((), 0)))
-    record.facts.layers = [dataclasses.asdict(layer) for layer in layers]
+    record.facts.layers = [dataclasses.asdict(layer) for layer in plan.layers]
+    if plan.checkpoint:
+        seen = min(facts["seen"] for facts in plan.checkpoint.facts)
+        record.facts.resumed = {"step": plan.checkpoint.step, "seen": seen}
     record.facts.data = data.summary() if data else {}
     previous = after._driver if after else None
     driver = Driver(job, record, cluster, partial(_conclude, record), Journal(record, folder), previous)

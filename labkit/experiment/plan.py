@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import psutil
+
 from labkit.comm.allreduce import ALGORITHMS
 from labkit.config.cluster import VirtualCluster
 from labkit.config.settings import Config
@@ -10,13 +13,15 @@ from labkit.data.dataset import Dataset
 from labkit.data.sources import load_dataset
 from labkit.errors import ConfigError, check_choice
 from labkit.experiment.driver import check_cluster
+from labkit.experiment.resume import check_fit, inherit
 from labkit.experiment.run import check_batch
 from labkit.kvstore.compressors import make_compressor
 from labkit.kvstore.registry import check_pairing, kind_of, name_of
-from labkit.nn.model import Blueprint
+from labkit.nn.model import Blueprint, LayerInfo
 from labkit.nn.profile import Profile
 from labkit.nn.zoo import IMAGENET_MODELS, MODELS
 from labkit.optimizer import OPTIMIZERS
+from labkit.record.checkpoint import Checkpoint
 
 _EPOCHS = 20
 _PROFILE_STEPS = 10
@@ -27,9 +32,15 @@ class Plan:
     config: Config  # as the user gave it, with defaults filled in
     blueprint: Blueprint
     data: Dataset | None
+    layers: list[LayerInfo]
+    checkpoint: Checkpoint | None
+    memory: tuple[float, float]  # the least bytes that a worker needs, and a server
 
 
 def make_plan(settings: dict[str, Any], cluster: Any) -> Plan:
+    old = checkpoint = data = None
+    if settings.get("resume") is not None:
+        settings, old, checkpoint = inherit(settings["resume"], settings)
     config = Config.of(**_with_defaults(settings))
     blueprint = _blueprint(config.model)
     _check_exchange(config)
@@ -37,10 +48,34 @@ def make_plan(settings: dict[str, Any], cluster: Any) -> Plan:
     check_cluster(cluster, config)
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, cluster)
-        return Plan(config, blueprint, None)
-    data = load_dataset(config.dataset, config.validation)
-    check_batch(config, len(data.train))
-    return Plan(config, blueprint, data)
+    else:
+        data = load_dataset(config.dataset, config.validation)
+        check_batch(config, len(data.train))
+    layers = blueprint.describe(*((data.shape, len(data.classes)) if data else ((), 0)))
+    if old and checkpoint:
+        check_fit(config, layers, len(data.train) if data else 0, old, checkpoint)
+    memory = _memory(config, layers)
+    if cluster is None or (data and isinstance(cluster, VirtualCluster)):
+        needed, free = (
+            config.workers * memory[0] + config.servers * memory[1],
+            psutil.virtual_memory().available,
+        )
+        if needed > free:
+            raise ConfigError(
+                f"model is too large: its ranks need at least {needed / 1e9:.1f} GB, and this machine has "
+                f"{free / 1e9:.1f} GB free. Use a smaller one, or a labkit.Profile on a virtual cluster."
+            )
+    return Plan(config, blueprint, data, layers, checkpoint, memory)
+
+
+def _memory(config: Config, layers: list[LayerInfo]) -> tuple[float, float]:
+    """Weights, gradients and the optimizer's state. Activations and buffers come on top."""
+    parameters = sum(layer.size for layer in layers)
+    replica = 2 * parameters * np.dtype(config.dtype).itemsize
+    state = 4 * parameters * len(OPTIMIZERS[config.optimizer].slots)
+    if config.servers:
+        return replica, (replica + state) / config.servers
+    return replica + state / (config.workers if config.kvstore == "zero" else 1), 0
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +132,8 @@ def _check_profile(config: Config, profile: Profile, cluster: Any) -> None:
     for name, value in in_epochs.items():
         if value:
             raise ConfigError(f"A Profile has no dataset, so {name} means nothing; limit it with steps=.")
+    if config.checkpoint_every:
+        raise ConfigError("A Profile has no weights, so checkpoint_every would have nothing to save.")
     if profile.samples_per_second is None and not isinstance(cluster, VirtualCluster):
         raise ConfigError(
             f"On a real cluster {profile} needs samples_per_second=, as no GPU preset times it."

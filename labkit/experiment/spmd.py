@@ -30,7 +30,16 @@ def spmd(
     """
     if not callable(function):
         raise ConfigError(f"spmd takes a function of one argument, comm; got {function!r:.80}.")
-    deployment = Deployment(**settings)
+    return run_function(function, Deployment(**settings), cluster, compression)
+
+
+def run_function(
+    function: Callable[[Comm], Any],
+    deployment: Deployment,
+    cluster: Any,
+    compression: Any = None,
+    only_on: tuple[str, ...] = (),
+) -> Results:
     check_cluster(cluster, deployment)
     program = pack_program(
         partial(_worker, function), partial(serve, compressor=make_compressor(compression))
@@ -42,7 +51,7 @@ def spmd(
         results.extend(values)
         return "finished"
 
-    driver = Driver(Job(deployment, program), record, cluster, conclude)
+    driver = Driver(Job(deployment, program, only_on=only_on), record, cluster, conclude)
     results.run = Run(record, deployment, None, driver)
     try:
         while not driver.ended.wait(0.2):

@@ -72,7 +72,6 @@ class ServerStore(Store):
     def __init__(self, comm: Comm, options: Options, max_lag: float | None):
         super().__init__(comm)
         self.in_step = self.identical = max_lag is None
-        self.pushers = list(range(comm.size))
         self.pushed: Counter[str] = Counter()
         self._options = options
         self._max_lag = max_lag
@@ -159,6 +158,20 @@ class ServerStore(Store):
                 self._ask_and_wait(
                     "restore", key, shard, state[slot][shard.start : shard.stop], {"slot": slot}
                 )
+
+    def own_state(self, key: str) -> tuple[Array | None, dict[str, Any]]:
+        states = [codec.state for codec in self._keys[key].codecs if codec]
+        residuals = [state["residual"] for state in states if "residual" in state]
+        rest = {"tensors": [state.get("tensors", {}) for state in states]}
+        return np.concatenate(residuals) if residuals else None, rest
+
+    def restore_own_state(self, key: str, residual: Array | None, rest: dict[str, Any]) -> None:
+        entry = self._keys[key]
+        for number, (shard, codec) in enumerate(zip(entry.places, entry.codecs, strict=True)):
+            if codec and residual is not None:
+                codec.state["residual"] = residual[shard.start : shard.stop].copy()
+            if codec and rest:
+                codec.state["tensors"] = rest["tensors"][number]
 
     def close(self) -> None:
         """Tell the servers that this worker will push no more, so that it holds nobody back."""

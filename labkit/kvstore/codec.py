@@ -21,7 +21,9 @@ class Codec:
         self._compressor = compressor
         self._shapes = shapes
         self._starts = [0, *accumulate(map(math.prod, shapes))]
-        self._packed_starts = [0, *accumulate(int(compressor.wire_size(shape)) for shape in shapes)]
+        sizes = vars(compressor).setdefault("_wire_sizes", {})  # by default each takes a trial encoding
+        sizes |= {shape: int(compressor.wire_size(shape)) for shape in shapes if shape not in sizes}
+        self._packed_starts = [0, *accumulate(sizes[shape] for shape in shapes)]
         self.nbytes = self._packed_starts[-1]
         compressor._log = comm.log
 

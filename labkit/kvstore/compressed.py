@@ -22,12 +22,11 @@ def allreduce(
         narrow_reduce_scatter(comm, x, compressor)
         narrow_allgather(comm, x, compressor)
         return
-    if "codec" not in state:
-        state["codec"] = Codec(comm, compressor, shapes, {})
+    codec = Codec(comm, compressor, shapes, state)
     if isinstance(compressor, PowerSGD):
-        low_rank_allreduce(comm, x, compressor, state["codec"], shapes)
+        low_rank_allreduce(comm, x, compressor, codec, shapes)
     else:
-        gathered_allreduce(comm, x, state["codec"])
+        gathered_allreduce(comm, x, codec)
 
 
 def gathered_allreduce(comm: Comm, x: Array, codec: Codec) -> None:

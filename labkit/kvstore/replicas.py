@@ -85,16 +85,27 @@ class ReplicaStore(Store):
         for slot in self._sharded(state):
             whole = np.empty(replica.value.size, state[slot].dtype)
             chunks = split(whole, self.comm.size)
-            chunks[self.comm.rank][...], state[slot] = state[slot], whole
+            # Each rank has all of a master copy, but only its own chunk in full precision.
+            mine = split(state[slot], self.comm.size)[self.comm.rank] if slot == "master" else state[slot]
+            chunks[self.comm.rank][...], state[slot] = mine, whole
             with collective(replica.comm, "allgather", whole, ring=True) as ring:
                 ring_allgather(ring, chunks)
         return state
 
     def restore_optimizer_state(self, key: str, state: State) -> None:
         self.flush()
-        mine = {slot: split(state[slot], self.comm.size)[self.comm.rank] for slot in self._sharded(state)}
+        slots = [slot for slot in self._sharded(state) if slot != "master"]
+        mine = {slot: split(state[slot], self.comm.size)[self.comm.rank] for slot in slots}
         state = state | mine
         self._replicas[key].optimizer_state = {s: x if s == "t" else x.copy() for s, x in state.items()}
+
+    def own_state(self, key: str) -> tuple[Array | None, dict[str, Any]]:
+        rest = dict(self._replicas[key].strategy_state)
+        return rest.pop("residual", None) if self.compressor else None, rest
+
+    def restore_own_state(self, key: str, residual: Array | None, rest: dict[str, Any]) -> None:
+        owed = {"residual": residual.copy()} if self.compressor and residual is not None else {}
+        self._replicas[key].strategy_state = rest | owed
 
     def close(self) -> None:
         super().close()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from labkit.comm.channel import endpoint_of
 from labkit.comm.comm import Comm
@@ -44,6 +45,7 @@ class Store(ABC):
         stores = endpoint_of(comm).stores
         self.tag = f"store {len(stores)}"  # every worker opens its stores in the same order
         self.comm = comm.group(range(comm.size), self.tag)
+        self.pushers = list(range(comm.size))  # the ranks whose gradients leave their host
         self.compressor: Compressor | None = None
         stores.append(self)
 
@@ -77,6 +79,13 @@ class Store(ABC):
     @abstractmethod
     def restore_optimizer_state(self, key: str, state: State) -> None:
         """Collective: the reverse of `optimizer_state`."""
+
+    @abstractmethod
+    def own_state(self, key: str) -> tuple[Array | None, dict[str, Any]]:
+        """What only this worker holds for a key: its residual, and all else of a strategy or compressor."""
+
+    @abstractmethod
+    def restore_own_state(self, key: str, residual: Array | None, rest: dict[str, Any]) -> None: ...
 
     def close(self) -> None:
         self.flush()

@@ -20,7 +20,7 @@ PHASES = {
 _ALIKE = dict.fromkeys(
     ("reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"), "allreduce"
 )
-_ALIKE["barrier"] = "wait"
+_ALIKE |= {"barrier": "wait", "checkpoint": "validate"}
 
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
 

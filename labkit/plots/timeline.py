@@ -28,7 +28,10 @@ def window(record: Record) -> tuple[float, float] | None:
     last_ends = np.zeros(steps["rank"].max() + 1)
     np.maximum.at(last_ends, steps["rank"], steps["end"])
     # An epoch's last step is short, and validation follows it, so prefer steps from within an epoch.
-    before = np.flatnonzero(steps["end"] <= min(last_ends[last_ends > 0].min(), record.horizon))
+    until = min(last_ends[last_ends > 0].min(), record.horizon)
+    if record.count("spans") > len(spans["end"]) and until < np.median(spans["end"][:1000]):
+        until = record.horizon  # that is so long ago that its spans are no longer held
+    before = np.flatnonzero(steps["end"] <= until)
     before = before if len(before) else np.array([steps["end"].argmin()])
     recent = before[np.argsort(steps["end"][before], kind="stable")[-len(last_ends) * 200 :]]
     lengths = np.bincount(steps["rank"][recent], steps["end"][recent] - steps["start"][recent])

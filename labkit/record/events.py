@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from labkit.record.checkpoint import Piece
+
 # Each table's columns, in the order in which its rows list them. -1 and "" stand for "does not apply".
 TABLES: dict[str, dict[str, str]] = {
     "steps": {
@@ -38,6 +40,7 @@ class Batch:
     words: list[str] = field(default_factory=list)
     changes: list[dict[str, Any]] = field(default_factory=list)
     output: str = ""
+    pieces: list[Piece] = field(default_factory=list)
 
 
 class Recorder:
@@ -47,6 +50,7 @@ class Recorder:
         self.rows: dict[str, deque[tuple[Any, ...]]] = {table: deque() for table in TABLES}
         self.changes: deque[dict[str, Any]] = deque()
         self.output: deque[str] = deque()  # what the ranks print
+        self.pieces: deque[Piece] = deque()
 
     def drain(self) -> Batch:
         words: dict[str, int] = {}
@@ -58,7 +62,8 @@ class Recorder:
                     if kind == "text":
                         values = tuple([words.setdefault(word, len(words)) for word in values])
                     tables[table][name] = np.array(values, column_dtype(kind))
-        return Batch(tables, list(words), _take_all(self.changes), "".join(_take_all(self.output)))
+        output = "".join(_take_all(self.output))
+        return Batch(tables, list(words), _take_all(self.changes), output, _take_all(self.pieces))
 
 
 def _take_all(queue: deque[Any]) -> list[Any]:

@@ -9,7 +9,10 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from labkit.errors import ConfigError, DataError
-from labkit.record.events import TABLES, Batch
+from labkit.record.checkpoint import Checkpoint
+from labkit.record.events import TABLES, Batch, Columns
 from labkit.record.record import Facts, Record
 
 FORMAT, VERSION = "labkit-run", 1
@@ -61,33 +65,52 @@ def _claim(folder: Path) -> bool:
 
 
 class Journal:
-    """Keeps a folder up to date with a record that is still growing."""
+    """Keeps a folder up to date with a record that is still growing. It is the record's `home`, or a copy."""
 
-    def __init__(self, record: Record, folder: Path):
+    def __init__(self, record: Record, folder: Path, home: bool = True):
         self.folder = folder
         self._record = record
+        self._home = home
         self._parts: list[str] = []
         self._saved = dict.fromkeys(TABLES, 0)  # rows
+        self._checkpoint: dict[str, Any] | None = None  # its entry in the index
+        self._checkpoints = count()
 
     def flush(self, **final: Any) -> None:
         """Save what is new. `final` overrides facts, so a run is on disk before it is seen to end."""
-        facts = asdict(self._record.facts) | final
+        record = self._record
+        facts = asdict(record.facts) | final
+        self._write_rows()
+        if weights := record.weights:
+            write_atomically(self.folder / _WEIGHTS, save(weights))
+        entry = self._checkpoint
+        if checkpoint := record.unsaved if self._home else record.checkpoint():
+            file = f"checkpoint-{next(self._checkpoints):05}.safetensors"
+            write_atomically(self.folder / file, save(checkpoint.tensors))
+            entry = {"file": file, "step": checkpoint.step, "facts": checkpoint.facts}
+        contents = {"parts": self._parts, "words": record.words(), "weights": list(weights)}
+        index = {"format": FORMAT, "version": VERSION, "facts": facts, **contents, "checkpoint": entry}
+        write_atomically(self.folder / _INDEX, json.dumps(index, indent=1).encode())
+        self._checkpoint = entry
+        for old in self.folder.glob("checkpoint-*.safetensors"):
+            if entry and old.name != entry["file"]:
+                old.unlink()
+        if self._home:
+            record.read_checkpoint, record.unsaved = partial(_read_checkpoint, self.folder), None
+            record.shed_spans(self._saved["spans"], partial(_read_spans, self.folder, list(self._parts)))
+
+    def _write_rows(self) -> None:
         fresh, saved = {}, {}
         for table, done in self._saved.items():
-            for name, column in self._record.columns(table).items():
-                saved[table] = len(column)
-                if len(column) > done:
-                    fresh[f"{table}.{name}"] = column[done:]
+            for name, column in self._record.rows_from(table, done).items():
+                saved[table] = done + len(column)
+                if len(column):
+                    fresh[f"{table}.{name}"] = column
         if fresh:
             part = f"part-{len(self._parts):05}.safetensors"
             write_atomically(self.folder / part, save(fresh))
             self._parts.append(part)
             self._saved = saved
-        if weights := self._record.weights:
-            write_atomically(self.folder / _WEIGHTS, save(weights))
-        contents = {"parts": self._parts, "words": self._record.words(), "weights": list(weights)}
-        index = {"format": FORMAT, "version": VERSION, "facts": facts, **contents}
-        write_atomically(self.folder / _INDEX, json.dumps(index, indent=1).encode())
 
 
 def save_run(record: Record, folder: Path) -> None:
@@ -98,7 +121,7 @@ def save_run(record: Record, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
         draft = Path(scratch, "run")
         draft.mkdir()
-        Journal(record, draft).flush()
+        Journal(record, draft, home=False).flush()
         if folder.exists():
             shutil.copytree(draft, folder, dirs_exist_ok=True)
         else:
@@ -106,29 +129,57 @@ def save_run(record: Record, folder: Path) -> None:
 
 
 def load_run(folder: Path) -> Record:
-    file = folder / _INDEX
-    if not file.is_file():
-        raise DataError(f"{folder} is not a saved run: it has no {_INDEX}.")
-    try:
-        index = json.loads(file.read_bytes())
-        if index["format"] != FORMAT:
-            raise ValueError(f"its format is {index['format']!r}")
-        if index["version"] > VERSION:
-            raise ValueError(f"it has format version {index['version']}, which needs a newer labkit")
+    index = _read_index(folder)
+    with _reading(folder / _INDEX):
         record = Record(Facts(**index["facts"]))
         parts, words, weights = list(index["parts"]), list(index["words"]), list(index["weights"])
-        for part in parts:
-            file = folder / Path(part).name
+        files = [folder / Path(part).name for part in parts]
+    for file in files:
+        with _reading(file):
             record.add(_read_part(file, words))
-        if weights:
-            file = folder / _WEIGHTS
-            tensors = load(file.read_bytes())
+    if weights:
+        with _reading(folder / _WEIGHTS):
+            tensors = load((folder / _WEIGHTS).read_bytes())
             record.weights = {name: tensors[name] for name in weights}
+    record.read_checkpoint = partial(_read_checkpoint, folder)
+    return record
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise DataError(f"{file} cannot be read: it lacks {error}.") from None
     except (OSError, ValueError, TypeError, IndexError, SafetensorError) as error:
         raise DataError(f"{file} cannot be read: {error}.") from None
-    return record
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    if not (folder / _INDEX).is_file():
+        raise DataError(f"{folder} is not a saved run: it has no {_INDEX}.")
+    with _reading(folder / _INDEX):
+        index = json.loads((folder / _INDEX).read_bytes())
+        if index["format"] != FORMAT:
+            raise ValueError(f"its format is {index['format']!r}")
+        if index["version"] > VERSION:
+            raise ValueError(f"it has format version {index['version']}, which needs a newer labkit")
+    return index
+
+
+def _read_checkpoint(folder: Path) -> Checkpoint | None:
+    if not (entry := _read_index(folder).get("checkpoint")):
+        return None
+    with _reading(file := folder / Path(entry["file"]).name):
+        return Checkpoint(entry["step"], entry["facts"], load(file.read_bytes()))
+
+
+def _read_spans(folder: Path, parts: list[str]) -> Iterator[Columns]:
+    for part in parts:
+        with _reading(folder / part):
+            tables = _read_part(folder / part, []).tables
+        if "spans" in tables:
+            yield tables["spans"]
 
 
 def _read_part(file: Path, words: list[str]) -> Batch:

@@ -32,6 +32,8 @@ class Job:
     data: Any = None  # handed to every worker
     data_token: str = ""  # equal for equal data, so that a cluster need not be sent it twice
     pace: float | None = None  # on the virtual clock, the most steps to play in a real second
+    memory: tuple[float, float] = (0, 0)  # the least bytes that a worker needs, and a server
+    only_on: tuple[str, ...] = ()  # the Dask workers to choose from, if not all
     changes: list[dict[str, Any]] = field(default_factory=list)  # the caller appends during the run
 
 

@@ -19,6 +19,8 @@ from labkit.kvstore.registry import kind_of
 from labkit.kvstore.server import leave
 from labkit.kvstore.store import Options
 from labkit.kvstore.update import Update
+from labkit.record.checkpoint import Checkpoint, Piece
+from labkit.training import checkpoints
 from labkit.training.passes import Passes
 from labkit.training.precision import LossScale, diverged, is_finite
 from labkit.training.schedule import learning_rate, optimizer_for
@@ -32,16 +34,18 @@ class Result:
     weights: dict[str, Any]  # from rank 0 only
 
 
-def train(config: Config, hollow: bool, comm: Comm, data: Dataset | None) -> Result:
+def train(config: Config, hollow: bool, start: Checkpoint | None, comm: Comm, data: Dataset | None) -> Result:
     """`config.model` is a `Blueprint`. A `Profile` has no `data`, and if it is `hollow`, no memory either."""
     with np.errstate(all="ignore"):  # rather than warn of a NaN, the loop says where it is
-        result = _Worker(comm, config, hollow, data).run()
+        result = _Worker(comm, config, hollow, start, data).run()
     leave(comm)
     return result
 
 
 class _Worker:
-    def __init__(self, comm: Comm, config: Config, hollow: bool, data: Dataset | None):
+    def __init__(
+        self, comm: Comm, config: Config, hollow: bool, start: Checkpoint | None, data: Dataset | None
+    ):
         shape, classes = (data.shape, len(data.classes)) if data else ((), 0)
         sliced = config.priority and not config.clip_norm
         options = Options(config.placement, sliced, config.max_lag, config.local_steps, config.algorithm)
@@ -49,34 +53,43 @@ class _Worker:
         self.model = config.model.build(
             shape, classes, Phantom if hollow else comm.empty, config.dtype, config.seed
         )
+        if start:
+            checkpoints.restore_weights(start, self.model)
         self.store = kind_of(config.kvstore).open(comm, options)
         self.store.compressor = make_compressor(config.compression)
         self.passes = Passes(comm, self.model, self.store, config)
         self.steering = Steering(comm, config, self.store.in_step)
         self.sampler = Sampler(len(data.train) if data else None, config.seed)
         self.loss_scale = LossScale(config.dtype)
-        self.step = 0
+        self.step = self.epoch = 0
         self._losses = [0.0, 0.0]  # this epoch's: the sum, and the samples in it
         self._unrecorded: tuple[Any, ...] | None = None  # the last step's row, until its staleness is known
+        if start:
+            self._resume(start)
 
     def run(self) -> Result:
         self.comm.barrier()
-        epoch = 0
         while not self._reached_limit():
             self.steering.begin(self.step)
             if self.steering.ended_by:
                 break
-            if epoch < int(self.sampler.epochs):
-                self._end_epoch(epoch, shared=self.store.identical)
-                epoch += 1
-            self._take_step(self.steering.config, epoch)
+            if self.epoch < int(self.sampler.epochs):
+                self._end_epoch(shared=self.store.identical)
+                self.epoch += 1
+            self._take_step(self.steering.config)
             self.step += 1
+            if self.step % (self.steering.config.checkpoint_every or math.inf) == 0:
+                self._checkpoint()
         self.steering.close()
         self._settle()
+        if self.store.in_step:  # before replicas are averaged, which a run that went on would not do here
+            self._checkpoint()
         self.store.agree({bucket.key: bucket.weights for bucket in self.passes.buckets})
+        if not self.store.in_step:
+            self._checkpoint()
         if not is_finite(self.model.weights):
             diverged(self.model, self.step - 1, "a weight")
-        self._end_epoch(epoch, shared=True)
+        self._end_epoch(shared=True)
         weights = self.model.named(self.model.weights) if self.data and self.comm.rank == 0 else {}
         return Result(self.steering.ended_by == "stop", {name: to_host(x) for name, x in weights.items()})
 
@@ -84,7 +97,7 @@ class _Worker:
         config = self.steering.config
         return self.step >= (config.steps or math.inf) or self.sampler.epochs >= (config.epochs or math.inf)
 
-    def _take_step(self, config: Config, epoch: int) -> None:
+    def _take_step(self, config: Config) -> None:
         comm, passes = self.comm, self.passes
         current_lane().step = self.step
         start, epochs_before = comm.time(), self.sampler.epochs
@@ -109,7 +122,7 @@ class _Worker:
         samples = len(share.rows)
         self._losses = [self._losses[0] + loss, self._losses[1] + samples]
         mean_loss = loss / samples if samples else math.nan
-        self._unrecorded = (comm.rank, self.step, epoch, start, comm.time(), samples, mean_loss, rate)
+        self._unrecorded = (comm.rank, self.step, self.epoch, start, comm.time(), samples, mean_loss, rate)
 
     def _divisor(self, config: Config, share: Share) -> int:
         """Dividing by the global batch gives one learning rate one meaning, whatever the store."""
@@ -128,9 +141,36 @@ class _Worker:
         if self.loss_scale.active and self.loss_scale.calm == 0:
             self.comm.log("loss_scale", self.loss_scale.value)
 
-    def _end_epoch(self, epoch: int, shared: bool) -> None:
+    def _end_epoch(self, shared: bool) -> None:
         self._settle()
         if self.data:
             top_k = self.steering.config.top_k
-            validate(self.comm, self.model, self.data.validation, top_k, epoch, self._losses, shared)
+            validate(self.comm, self.model, self.data.validation, top_k, self.epoch, self._losses, shared)
         self._losses = [0.0, 0.0]
+
+    def _checkpoint(self) -> None:
+        self._settle()
+        if not (
+            self.data and is_finite(self.model.weights)
+        ):  # a run that has diverged keeps its last good one
+            return
+        with self.comm.work("checkpoint"):
+            facts, tensors = checkpoints.capture(
+                self.steering.config, self.model, self.store, self.passes.buckets
+            )
+        facts |= {"seen": self.sampler.seen, "epoch": self.epoch, "losses": self._losses}
+        facts["loss_scale"] = (
+            [self.loss_scale.value, self.loss_scale.calm] if self.loss_scale.active else None
+        )
+        piece = Piece(self.comm.rank, self.step, self.store.in_step, facts, tensors)
+        endpoint_of(self.comm).recorder.pieces.append(piece)
+
+    def _resume(self, start: Checkpoint) -> None:
+        """Async workers, which were at different steps, all go back to where the slowest was."""
+        checkpoints.restore_state(start, self.steering.config, self.model, self.store, self.passes.buckets)
+        facts = min(start.facts, key=lambda each: each["seen"])
+        self.step, self.epoch, self.sampler.seen = start.step, facts["epoch"], facts["seen"]
+        losses = np.array([each["losses"] for each in start.facts])
+        self._losses = losses[self.comm.rank :: self.comm.size].sum(axis=0).tolist()
+        if self.loss_scale.active and facts["loss_scale"]:
+            self.loss_scale.value, self.loss_scale.calm = facts["loss_scale"]

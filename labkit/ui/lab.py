@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -22,7 +23,7 @@ from labkit.errors import ConfigError, DataError, RunError
 from labkit.experiment.driver import warm_up
 from labkit.experiment.launch import start
 from labkit.experiment.plan import make_plan
-from labkit.experiment.run import Run
+from labkit.experiment.run import Run, load
 from labkit.nn.profile import Profile
 from labkit.plots.figure import RunFigure
 from labkit.ui.controls import Controls
@@ -40,12 +41,13 @@ class Lab:
     """Controls and live plots for training runs. It takes the same settings as `launch`."""
 
     def __init__(self, *, cluster: Any = None, **settings: Any):
-        defaults: dict[str, Any] = {} if "model" in settings else dict(_DEFAULTS)
+        defaults: dict[str, Any] = {} if settings.keys() & {"model", "resume"} else dict(_DEFAULTS)
         if not settings.keys() & {"epochs", "steps", "max_seconds"}:
             defaults["max_seconds"] = _TIME_LIMIT
         settings = defaults | settings
         self._controls = controls = Controls(make_plan(settings, cluster).config, settings, cluster)
-        self._runs: list[Run] = []
+        self._runs: list[Run] = []  # the latest few
+        self._earlier: list[Path] = []  # the others are on disk
         self._overlays: list[Run] = []
         self._figure = RunFigure()
         self._drawing = threading.RLock()
@@ -86,7 +88,7 @@ class Lab:
     @property
     def runs(self) -> list[Run]:
         """Every run that this dashboard has started, oldest first."""
-        return list(self._runs)
+        return [*map(load, self._earlier), *self._runs]
 
     @property
     def run(self) -> Run | None:
@@ -100,6 +102,8 @@ class Lab:
         previous = self._live()
         run = start(settings, self._controls.cluster(), pace, after=previous)
         self._runs.append(run)
+        if len(self._runs) > _MOST_OVERLAYS and (oldest := self._runs.pop(0)).path:
+            self._earlier.append(oldest.path)
         self._overlays = [*self._overlays, run][-_MOST_OVERLAYS:]
         self._describe()
         self._show_status()

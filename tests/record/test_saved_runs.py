@@ -53,15 +53,15 @@ def test_format_version_1_still_opens():
         "stopped", "virtual", "dist_async", 0.001,
     )  # fmt: skip
     assert {table: len(getattr(run, table)) for table in TABLES} == {
-        "steps": 9,
-        "spans": 87,
+        "steps": 10,
+        "spans": 107,
         "epochs": 1,
-        "updates": 9,
+        "updates": 10,
         "metrics": 1,
         "changes": 1,
     }
     assert run.weights["dense1.weight"].shape == (4, 64)
-    assert (run.accuracy, run.throughput) == pytest.approx((0.05849582, 1682122.9))
+    assert (run.accuracy, run.throughput) == pytest.approx((0.0362117, 1643014.92))
 
 
 def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from helpers import assert_clean, distance, is_alive, more_steps, process_of, py
 
 import labkit
 from labkit.comm.channel import endpoint_of
+from labkit.runtime.dask.embedded import embedded
 
 
 def test_an_exception_on_one_rank_fails_the_run_and_names_it():
@@ -161,3 +162,59 @@ def test_two_runs_at_once_grow_the_embedded_cluster():
     first.stop()
     first.wait()
     assert_clean()
+
+
+@pytest.mark.parametrize(("role", "rank"), [("worker", 1), ("server", 0)])
+@pytest.mark.parametrize("moment", ["start-up", "checkpoint"])
+def test_a_rank_killed_at_an_awkward_moment(role, rank, moment):
+    def sabotage(comm):
+        """Have this process die at its part in the third checkpoint."""
+        from labkit.kvstore import client, server
+
+        owner, name = (client.ServerStore, "own_state") if role == "worker" else (server._Server, "_answer")
+        original = getattr(owner, name)
+
+        def deadly(self, *args):
+            asked = role == "worker" or args[1].meta["do"] == "state"
+            if asked and labkit.comm.work.current_lane().step >= 150:
+                psutil.Process().kill()
+            return original(self, *args)
+
+        setattr(owner, name, deadly)
+
+    slow = [labkit.Straggler(delay=0.01)]
+    if moment == "start-up":
+        run = labkit.launch(model=labkit.nn.mlp(hidden=(3000, 3000)), max_seconds=100)
+        process_of(run, role, rank).kill()
+    else:
+        run = labkit.launch(checkpoint_every=60, steps=200, stragglers=slow)
+        name = until(lambda: run._record.facts.processes)[role][rank]
+        embedded().client.run(sabotage, None, workers=[name])
+        until(lambda: len(run.steps) >= 2 * 150 or run.error)
+    with pytest.raises(labkit.RunError) as caught:
+        run.wait(10)
+    assert (caught.value.role, caught.value.rank) == (role, rank)
+    if moment == "checkpoint":
+        rest = labkit.train(resume=run.path, stragglers=None)
+        assert (rest.steps.step.min(), distance(rest, labkit.train(steps=200))) == (120, 0)
+    assert_clean()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a suspended process keeps its sockets alive differently there")
+@pytest.mark.parametrize(("role", "rank"), [("worker", 2), ("server", 0)])
+def test_a_frozen_rank_is_named_and_not_those_that_wait_for_it(role, rank):
+    run = labkit.launch(workers=3, timeout=2, max_seconds=100)
+    more_steps(run)
+    (process := process_of(run, role, rank)).suspend()
+    try:
+        with pytest.raises(labkit.RunError, match="has been silent") as caught:
+            run.wait(2 + 5)
+    finally:
+        process.resume()
+    assert (caught.value.role, caught.value.rank) == (role, rank)
+    assert_clean()
+
+
+def test_a_model_too_large_for_this_machine_is_refused():
+    with pytest.raises(labkit.ConfigError, match="model is too large"):
+        labkit.launch(model=labkit.nn.mlp(hidden=(10**6, 10**6)))

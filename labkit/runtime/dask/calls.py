@@ -21,6 +21,12 @@ class Calls:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
+    def on_scheduler(self, function: Callable[..., Any], *args: Any) -> futures.Future[Any]:
+        async def call() -> Any:
+            return await self.client.run_on_scheduler(function, *args, asynchronous=True)
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop)
+
     def members(self) -> futures.Future[Any]:
         """The addresses of the cluster's Dask workers."""
 

@@ -5,6 +5,7 @@ All but `take_seat` run on the Dask worker's event loop, so they must not block.
 
 import asyncio
 import logging
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from labkit import __version__
 from labkit.config.settings import Deployment
 from labkit.runtime.dask.arena import sharing_domain
 from labkit.runtime.dask.endpoint import Contact
+from labkit.runtime.dask.links import Tls
+from labkit.runtime.dask.mpi import world_rank
 from labkit.runtime.dask.seat import Booking, Report, Seat
 
 _DATASETS_KEPT = 2
@@ -32,19 +35,26 @@ class Survey:
     """What a Dask worker says of itself."""
 
     version: str
-    free: bool
+    status: str  # "free", "busy", or Dask's own word, such as "paused"
     ip: str
     pid: int
     cores: int
     domain: str | None
+    mpi_rank: int | None
+    host_memory: float  # bytes to spare
+    memory_limit: float
 
 
 def labkit_survey(dask_worker: Worker) -> Survey:
     logging.getLogger("distributed.worker").addFilter(_not_about_our_calls)
-    free = dask_worker.address not in _seats and dask_worker.status.name == "running"
+    status = "busy" if dask_worker.address in _seats else dask_worker.status.name.replace("running", "free")
+    limit = 0.8 * (dask_worker.memory_manager.memory_limit or math.inf)  # where Dask pauses it
+    memory = psutil.virtual_memory().available, limit
     in_process = dask_worker.address.startswith("inproc")
     ip = "127.0.0.1" if in_process else get_address_host(dask_worker.address)
-    return Survey(__version__, free, ip, os.getpid(), psutil.cpu_count() or 1, sharing_domain())
+    return Survey(
+        __version__, status, ip, os.getpid(), psutil.cpu_count() or 1, sharing_domain(), world_rank(), *memory
+    )
 
 
 def _not_about_our_calls(entry: logging.LogRecord) -> bool:
@@ -58,7 +68,16 @@ def labkit_reserve(booking: Booking, data_token: str, dask_worker: Worker) -> tu
     if name in _seats:
         return None
     loop, news = asyncio.get_running_loop(), asyncio.Event()
-    seat = Seat(booking, wake=lambda: loop.call_soon_threadsafe(news.set), vacate=lambda: _seats.pop(name))
+    tls = None
+    if name.startswith("tls"):  # our own sockets do not inherit Dask's encryption
+        security = dask_worker.security
+        tls = Tls(
+            security.get_connection_args("worker")["ssl_context"],
+            security.get_listen_args("worker")["ssl_context"],
+        )
+    seat = Seat(
+        booking, tls, wake=lambda: loop.call_soon_threadsafe(news.set), vacate=lambda: _seats.pop(name)
+    )
     _seats[name] = seat, news
     return [endpoint.listener.port for endpoint in seat.endpoints], data_token in _datasets.get(name, {})
 

@@ -70,6 +70,8 @@ def check_local(deployment: Deployment) -> None:
     """Refuse what this machine cannot do."""
     if deployment.transport == "shm" and sharing_domain() is None:
         raise ConfigError('transport="shm" needs Linux. Use "auto" or "tcp".')
+    if deployment.transport == "mpi":
+        raise ConfigError('transport="mpi" needs a cluster that dask-mpi has started; see docs/clusters.md.')
     processes = deployment.workers + (0 if deployment.colocate is True else deployment.servers)
     most = int(psutil.virtual_memory().total / 2 / _WORKER_MEMORY)
     if processes > most:

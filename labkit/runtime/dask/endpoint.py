@@ -26,7 +26,8 @@ from labkit.device import Array, Cost, Shape
 from labkit.errors import Aborted
 from labkit.record.events import Recorder
 from labkit.runtime.dask.arena import Arena, PeerArena
-from labkit.runtime.dask.links import SMALL, Frame, Listener, Outbound
+from labkit.runtime.dask.links import SMALL, Frame, Listener, Outbound, Tls
+from labkit.runtime.dask.mpi import MpiSums
 from labkit.runtime.dask.waits import Promise, Threads, Waits
 from labkit.runtime.failure import LANE, MESSAGE, RECEIPT, Failure
 from labkit.runtime.mailbox import Mailbox
@@ -43,6 +44,7 @@ class Contact:
     port: int
     pid: int
     domain: str | None  # ranks with the same one use shared memory
+    mpi_rank: int | None  # if MPI is to make the sums
 
 
 class SocketEndpoint(Endpoint):
@@ -55,6 +57,7 @@ class SocketEndpoint(Endpoint):
         ip: str,
         secret: bytes,
         shared: bool,
+        tls: Tls | None,
         fail: Callable[[Failure], None],
     ):
         super().__init__(address, workers, hosts, recorder)
@@ -64,6 +67,8 @@ class SocketEndpoint(Endpoint):
         self.received: Counter[int] = Counter()  # frames, by source
         self.progress = 0  # grows whenever bytes arrive
         self._fail = fail
+        self._tls = tls
+        self._mpi: MpiSums | None = None
         self._origin = time.perf_counter()
         self._arena = Arena(shared)
         self._peer_arenas: dict[int, PeerArena] = {}
@@ -76,7 +81,7 @@ class SocketEndpoint(Endpoint):
         self._spawned: dict[str, Promise] = {}  # each lane's last function
         self._done = Promise(self.waits, RECEIPT)
         self._done.keep()
-        self.listener = Listener(ip, address, secret, self.threads, self._receive)
+        self.listener = Listener(ip, address, secret, tls, self.threads, self._receive)
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
         small = math.prod(shape) * np.dtype(dtype).itemsize < SMALL
@@ -128,6 +133,20 @@ class SocketEndpoint(Endpoint):
     def duration(self, cost: Cost) -> float:
         return cost.seconds
 
+    def native_allreduce(
+        self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
+    ) -> bool:
+        ranks = [rank for address in addresses if (rank := self.contacts[address].mpi_rank) is not None]
+        if not (ranks and MpiSums.can_sum(x)):
+            return False
+        with self._lock:
+            mpi = self._mpi = self._mpi or MpiSums(self.waits)
+        meet()
+        if not mpi.has(space):
+            mpi.create(space, ranks)
+        mpi.allreduce(space, x)
+        return True
+
     def align_clock(self) -> None:
         """Adopt rank 0's clock, by the quickest of a few round trips. All ranks then start together."""
         peers, trips = range(1, len(self.hosts)), range(5)
@@ -172,9 +191,12 @@ class SocketEndpoint(Endpoint):
     def free(self) -> None:
         """Give the memory back, once the threads have ended."""
         self._arena.close()
+        if self._mpi:
+            self._mpi.close()
         self._mailbox.clear()
         self._loans.clear()
         self._peer_arenas.clear()
+        self._lanes.clear()
         self._spawned.clear()
         self._links.clear()
         self.stores.clear()
@@ -192,6 +214,7 @@ class SocketEndpoint(Endpoint):
                     self._links[to] = Outbound(
                         place=(self.contacts[to].ip, self.contacts[to].port),
                         answer=partial(self.listener.answer, to),
+                        tls=self._tls,
                         nearby=self.hosts[to] == self.hosts[self.address],
                         clock=self.time,
                         threads=self.threads,

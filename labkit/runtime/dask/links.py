@@ -9,6 +9,7 @@ import itertools
 import queue
 import secrets
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable
@@ -34,9 +35,20 @@ def _proof(secret: bytes, challenge: bytes, caller: int, callee: int) -> bytes:
     return hmac.digest(secret, challenge + struct.pack("<II", caller, callee), "sha256")
 
 
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
 def _hang_up(connection: socket.socket) -> None:
     with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a thread blocked on it
+        # Unlike `close`, this wakes a thread blocked on it. It goes beneath TLS, which that thread is using.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+@dataclass(frozen=True)
+class Tls:
+    calling: ssl.SSLContext
+    listening: ssl.SSLContext
 
 
 @dataclass(slots=True)
@@ -53,12 +65,14 @@ class Outbound:
         self,
         place: tuple[str, int],
         answer: Callable[[bytes], bytes],
+        tls: Tls | None,
         nearby: bool,
         clock: Callable[[], float],
         threads: Threads,
         broken: Callable[[OSError], None],
     ):
         self.frames = 0  # handed to `send` so far
+        self._tls = tls
         self._nearby = nearby
         self._clock = clock
         self._broken = broken
@@ -86,7 +100,7 @@ class Outbound:
 
     def _run(self, place: tuple[str, int], answer: Callable[[bytes], bytes]) -> None:
         try:
-            with socket.create_connection(place, _HANDSHAKE_TIME) as self._socket:
+            with self._connect(place) as self._socket:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with self._socket.makefile("rb") as stream:
                     self._socket.sendall(answer(stream.read(_CHALLENGE)))
@@ -98,6 +112,16 @@ class Outbound:
                     self._queue.task_done()
         except OSError as error:
             self._broken(error)
+
+    def _connect(self, place: tuple[str, int]) -> socket.socket:
+        self._socket = socket.socket(_family(place[0]))  # kept at once, so that `close` can interrupt this
+        try:
+            self._socket.settimeout(_HANDSHAKE_TIME)
+            self._socket.connect(place)
+            return self._tls.calling.wrap_socket(self._socket) if self._tls else self._socket
+        except OSError:
+            self._socket.close()
+            raise
 
     def _write(self, frame: Frame) -> None:
         assert self._socket
@@ -124,13 +148,15 @@ Receiver = Callable[[int, list[Any], int, BufferedIOBase], None]
 class Listener:
     """Accepts this run's peers. A stranger, or a peer that talks nonsense, is hung up on."""
 
-    def __init__(self, ip: str, address: int, secret: bytes, threads: Threads, receive: Receiver):
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        self._socket = socket.create_server((ip, 0), family=family, backlog=1024)
+    def __init__(
+        self, ip: str, address: int, secret: bytes, tls: Tls | None, threads: Threads, receive: Receiver
+    ):
+        self._socket = socket.create_server((ip, 0), family=_family(ip), backlog=1024)
         self._socket.settimeout(0.2)  # on some systems, nothing else interrupts `accept`
         self.port: int = self._socket.getsockname()[1]
         self._address = address
         self._secret = secret
+        self._tls = tls
         self._threads = threads
         self._receive = receive
         self._connections: set[socket.socket] = set()
@@ -150,7 +176,12 @@ class Listener:
         with self._socket:
             while not self._closed:
                 with suppress(OSError):
-                    self._threads.start("receive", self._serve, self._socket.accept()[0])
+                    connection = self._socket.accept()[0]
+                    if self._tls:  # the handshake happens at the first use, on the connection's own thread
+                        connection = self._tls.listening.wrap_socket(
+                            connection, True, do_handshake_on_connect=False
+                        )
+                    self._threads.start("receive", self._serve, connection)
 
     def _serve(self, connection: socket.socket) -> None:
         self._connections.add(connection)

@@ -6,9 +6,11 @@ Dask has no gang scheduling: left to itself, it would start half a run and let t
 import random
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Generator
 from concurrent import futures
 from dataclasses import dataclass
+from typing import Any
 
 from labkit import __version__
 from labkit.errors import RunError
@@ -16,6 +18,7 @@ from labkit.record.record import Record
 from labkit.runtime.dask import desk
 from labkit.runtime.dask.calls import TICK, Calls, patiently, succeeded
 from labkit.runtime.dask.endpoint import Contact
+from labkit.runtime.dask.queue import Ticket
 from labkit.runtime.dask.seat import Booking, Report
 from labkit.runtime.job import Job
 
@@ -40,28 +43,45 @@ def reserve(
     apart = deployment.colocate is False or (deployment.colocate == "auto" and grow is not None)
     needed = everyone if apart else deployment.workers
     deadline = time.monotonic() + max(deployment.queue_timeout, 60 if grow else 0)
-    while True:
-        surveys = yield from _survey(calls, deployment.timeout)
-        free = {name: survey for name, survey in surveys.items() if survey.free}
-        if len(free) >= needed and (placement := (yield from _book(calls, job, record, free))):
-            record.facts.note = ""
-            return placement
-        if grow:
-            grow(len(surveys) - len(free) + needed)
-        need = f"{needed} Dask workers; {len(free)} of the cluster's {len(surveys)} are free"
-        record.facts.note = f"starting {needed} local Dask workers" if grow else f"waiting for {need}"
-        if time.monotonic() > deadline:
-            raise RunError(f"After queue_timeout={deployment.queue_timeout:g} s the run still needs {need}.")
-        time.sleep(TICK * random.uniform(0.5, 1 if grow else 3))  # so that rivals do not collide again
-        yield
+    ticket = Ticket(calls, needed)
+    try:
+        while True:
+            if ahead := 0 if grow else (yield from _answer(ticket.renew(), deployment.timeout)):
+                need = f"its turn: it is number {ahead + 1} in the queue"
+            else:
+                surveys = yield from _survey(calls, job)
+                free = {name: survey for name, survey in surveys.items() if survey.status == "free"}
+                if len(free) >= needed and (placement := (yield from _book(calls, job, record, free))):
+                    record.facts.note = ""
+                    return placement
+                if grow:
+                    grow(len(surveys) - len(free) + needed)
+                counts = Counter(survey.status for survey in surveys.values())
+                have = ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) or "none"
+                need = f"{needed} Dask workers: it is first in the queue, and the cluster has {have}"
+            record.facts.note = f"starting {needed} local Dask workers" if grow else f"waiting for {need}"
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"After queue_timeout={deployment.queue_timeout:g} s the run still needs {need}."
+                )
+            time.sleep(TICK * random.uniform(0.5, 1 if grow else 3))  # so that rivals do not collide again
+            yield
+    finally:
+        if not grow:
+            ticket.give_up()
 
 
-def _survey(calls: Calls, timeout: float) -> Generator[None, None, dict[str, desk.Survey]]:
-    yield from patiently([members := calls.members()], timeout)
-    if not succeeded(members):
+def _answer(call: futures.Future[Any], timeout: float) -> Generator[None, None, Any]:
+    yield from patiently([call], timeout)
+    if not succeeded(call):
         raise RunError("The Dask scheduler does not answer.")
-    asked = {name: calls.on(name, desk.labkit_survey) for name in members.result()}
-    yield from patiently(asked.values(), _ANSWER_TIME)
+    return call.result()
+
+
+def _survey(calls: Calls, job: Job) -> Generator[None, None, dict[str, desk.Survey]]:
+    members = yield from _answer(calls.members(), job.deployment.timeout)
+    asked = {name: calls.on(name, desk.labkit_survey) for name in members if name in (job.only_on or members)}
+    yield from patiently(asked.values(), _ANSWER_TIME / 2)
     surveys = {}
     for name, call in asked.items():
         if succeeded(call) and call.result().version == __version__:
@@ -89,6 +109,11 @@ def _book(
     if deployment.transport == "shm" and not one_domain:
         raise RunError('transport="shm" needs all ranks on one Linux host, as one user. Use "auto" or "tcp".')
 
+    mpi = deployment.transport == "mpi"
+    if mpi and any(free[home].mpi_rank is None for home in homes[: deployment.workers]):
+        raise RunError('transport="mpi" needs Dask workers that dask-mpi has started; see docs/clusters.md.')
+    _check_memory(job, homes, free)
+
     run_id, secret = secrets.token_hex(8), secrets.token_bytes(32)
     hosts = [list(dict.fromkeys(ips)).index(ip) for ip in ips]
     seats = {home: [address for address, name in enumerate(homes) if name == home] for home in homes}
@@ -108,15 +133,33 @@ def _book(
         return None
 
     ports = {a: port for home in seats for a, port in zip(seats[home], asked[home].result()[0], strict=True)}
-    contacts = [Contact(ips[a], ports[a], free[home].pid, domains[a]) for a, home in enumerate(homes)]
+    contacts = [
+        Contact(ips[a], ports[a], free[home].pid, domains[a], free[home].mpi_rank if mpi else None)
+        for a, home in enumerate(homes)
+    ]
     some_share = any(domain and domains.count(domain) > 1 for domain in domains)
     facts, n = record.facts, deployment.workers
     facts.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
+    facts.transport += "+mpi" * mpi + "+tls" * (homes[0].startswith("tls") and not one_domain)
     facts.hosts = {"worker": ips[:n], "server": ips[n:]}
     facts.processes = {"worker": homes[:n], "server": homes[n:]}
     facts.cluster = {"cores": {free[home].ip: free[home].cores for home in seats}}
     lacking = [home for home in homes[:n] if job.data_token and not asked[home].result()[1]]
     return Placement(run_id, seats, contacts, lacking)
+
+
+def _check_memory(job: Job, homes: list[str], free: dict[str, desk.Survey]) -> None:
+    """Dask would pause a Dask worker that passed its limit, and a full host would kill it."""
+    needs: Counter[str] = Counter()
+    for address, home in enumerate(homes):
+        needs.update(dict.fromkeys((home, free[home].ip), int(job.memory[address >= job.deployment.workers])))
+    for home in homes:
+        for place, room in (home, free[home].memory_limit), (free[home].ip, free[home].host_memory):
+            if needs[place] > room:
+                raise RunError(
+                    f"The model is too large: it needs at least {needs[place] / 1e9:.2f} GB on {place}, "
+                    f"which has {room / 1e9:.2f} GB to spare."
+                )
 
 
 def _homes(job: Job, free: dict[str, desk.Survey]) -> list[str]:

@@ -21,6 +21,7 @@ from labkit.config.settings import Deployment
 from labkit.errors import Aborted
 from labkit.record.events import Batch, Recorder
 from labkit.runtime.dask.endpoint import Contact, SocketEndpoint
+from labkit.runtime.dask.links import Tls
 from labkit.runtime.failure import Failure, Stall
 from labkit.runtime.job import run_rank
 
@@ -60,7 +61,9 @@ class Report:
 
 
 class Seat:
-    def __init__(self, booking: Booking, wake: Callable[[], object], vacate: Callable[[], object]):
+    def __init__(
+        self, booking: Booking, tls: Tls | None, wake: Callable[[], object], vacate: Callable[[], object]
+    ):
         self.run_id = booking.run_id
         self.recorder = Recorder()
         self._wake = wake  # there is news that should not wait for the next report
@@ -76,7 +79,7 @@ class Seat:
         self._idle = threading.Event()
         self._idle.set()
         shared = (booking.workers, booking.hosts, self.recorder, booking.ip, booking.secret, booking.shared)
-        self.endpoints = [SocketEndpoint(address, *shared, self._fail) for address in booking.addresses]
+        self.endpoints = [SocketEndpoint(address, *shared, tls, self._fail) for address in booking.addresses]
         threading.Thread(target=self._keep, name="labkit-lease", daemon=True).start()
 
     def run(

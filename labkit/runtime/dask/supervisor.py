@@ -3,6 +3,7 @@
 import pickle
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 from distributed import Client
 
+from labkit.comm.endpoint import name_of
 from labkit.errors import RunError
 from labkit.record.record import Record
 from labkit.runtime.dask import desk
@@ -107,6 +109,8 @@ class _Supervisor:
 
     def end(self) -> None:
         reachable = [name for name in self._placement.seats if name not in self._gone]
+        for name in self._gone:  # one that was only frozen is then free as soon as it thaws
+            self._calls.on(name, desk.labkit_release, self._placement.run_id, 0)
         last = release(self._calls, self._placement.run_id, reachable)
         for call in (*self._asked.values(), *last, self._members):
             if succeeded(call) and isinstance(call.result(), Report):
@@ -155,11 +159,12 @@ class _Supervisor:
 
     def _check_members(self) -> None:
         """A call to a dead Dask worker can hang for a while, but the scheduler knows at once."""
+        if self._calls.client.status != "running":
+            raise self._scheduler_lost()
         if not self._members.done() or time.monotonic() - self._members_asked < 0.5:
             return
         if not succeeded(self._members):
-            self._gone |= set(self._placement.seats)
-            raise RunError("The connection to the Dask scheduler was lost.")
+            raise self._scheduler_lost()
         for name in self._placement.seats:
             if name not in self._members.result():
                 raise self._lost(name, f"was lost: its Dask worker at {name} died or left the cluster")
@@ -173,7 +178,7 @@ class _Supervisor:
                     name, f"has been silent for timeout={timeout:g} s, on the Dask worker at {name}"
                 )
         if self._echo and now - self._echo[1] > _ECHO_TIME:
-            raise self._echo[0].error(self._workers)
+            raise self._cut_off() or self._echo[0].error(self._workers)
         states, finished = self._states, self._finished()
         stalls = [stall for state in states.values() for stall in state.stalls]
         for stall in stalls:  # a rank that has returned, and whose every frame is in, will send no more
@@ -188,15 +193,36 @@ class _Supervisor:
                 if not (state.waiting or state.finished):
                     what = f"has made no progress for timeout={timeout:g} s while others wait for it"
                     raise blame(address, self._workers, what)
-            raise deadlock(stalls, finished, self._workers)
+            raise self._cut_off() or deadlock(stalls, finished, self._workers)
 
     def _finished(self) -> set[int]:
         return {address for address, state in self._states.items() if state.finished}
 
+    def _scheduler_lost(self) -> RunError:
+        self._gone |= set(self._placement.seats)
+        return RunError("The connection to the Dask scheduler was lost. The ranks will end by themselves.")
+
+    def _cut_off(self) -> RunError | None:
+        """Frames that were sent and never arrived point to the rank at which the most such links meet."""
+        states, ends = self._states, defaultdict(set)
+        for source, state in states.items():
+            for to, frames in state.sent.items():
+                if frames > states[to].received.get(source, 0):
+                    ends[source].add(to)
+                    ends[to].add(source)
+        if not ends:
+            return None
+        # Of a lone link's two ends, blame the worker: a server that was cut off would have lost more.
+        address = max(ends, key=lambda each: (len(ends[each]), each < self._workers, each))
+        peers = ", ".join(name_of(peer, self._workers) for peer in sorted(ends[address]))
+        return blame(address, self._workers, f"is cut off: messages between it and {peers} do not arrive")
+
     def _lost(self, name: str, what: str) -> RunError:
-        if self._calls.client.status != "running":
-            self._gone |= set(self._placement.seats)
-            return RunError("The connection to the Dask scheduler was lost.")
+        """It may be the scheduler, through which every call goes, that is gone."""
+        futures.wait([members := self._calls.members()], 2)
+        if not succeeded(members):
+            members.cancel()
+            return self._scheduler_lost()
         self._gone.add(name)
         return blame(self._placement.seats[name][0], self._workers, what)
 

@@ -7,6 +7,7 @@ urgent first, while other pairs share its pipes.
 
 import heapq
 import itertools
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,7 +56,9 @@ class _Leg:
 
     def enter(self, transfer: _Transfer) -> None:
         if self._unfairness and not self._busy:  # a connection keeps its luck until it next falls idle
-            self._weight = self._topology.random.lognormvariate(0, self._unfairness)
+            # As in TCP, one that finds the way taken starts behind. Two shares' logs differ by this much:
+            gap = abs(self._topology.random.gauss(0, self._unfairness * math.sqrt(2)))
+            self._weight = math.exp(-gap) if any(pipe.flows for pipe in self._pipes) else 1.0
         heapq.heappush(self._waiting, (transfer.turn, transfer))
         self._carry_next()
 

@@ -1,0 +1,145 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import DATA, VIRTUAL, distance, more_steps, until
+
+import labkit
+from labkit.record import storage
+
+
+class Delayed(labkit.Strategy):
+    def exchange(self, comm, weights, grads, optimizer, state):
+        comm.allreduce(grads)
+        state.setdefault("past", []).append((np.float32(1), grads.copy()))
+        if len(state["past"]) > 2:
+            optimizer.update(weights, np.multiply(*state["past"].pop(0)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": "adam", "lr": 0.003, "warmup_epochs": 2, "priority": True},
+        {"compression": "powersgd"},
+        {"dtype": "float16"},
+        {"kvstore": "dist_device_sync", "compression": "2bit"},
+        {"kvstore": "allreduce", "compression": "powersgd", "accumulate": 2},
+        {"kvstore": "zero", "dtype": "float16", "optimizer": "adamw", "lr": 0.003},
+        {"kvstore": "local_sgd"},
+        {"kvstore": Delayed()},
+    ],
+    ids=lambda settings: "-".join(x for x in settings.values() if isinstance(x, str)),
+)
+def test_a_resumed_run_continues_bit_for_bit(settings):
+    settings = {"workers": 3, "servers": 2, "bucket_mb": 0, **settings}
+    whole, first = labkit.train(steps=40, **settings), labkit.train(steps=19, **settings)
+    again = {"kvstore": Delayed()} if "kvstore" in first._record.facts.described else {}
+    rest = labkit.train(resume=first.path, steps=40, **again)
+    assert distance(rest, whole) == 0
+    columns = ["rank", "step", "epoch", "samples", "loss", "lr"]
+    pd.testing.assert_frame_equal(rest.steps[columns], whole.steps[columns][19 * 3 :].reset_index(drop=True))
+    assert rest.epochs.loss.tolist() == pytest.approx(whole.epochs.loss.tolist()[-len(rest.epochs) :])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"kvstore": "dist_sync", "servers": 2}, {"kvstore": "zero", "workers": 4, "bucket_mb": 0}),
+        ({"kvstore": "zero", "workers": 3}, {"kvstore": "dist_sync", "workers": 1, "cluster": VIRTUAL}),
+    ],
+)
+def test_a_run_resumes_with_other_workers_and_another_store(before, after):
+    whole = labkit.train(steps=25, global_batch_size=50)
+    assert (
+        distance(
+            labkit.train(resume=labkit.train(steps=10, global_batch_size=50, **before), steps=25, **after),
+            whole,
+        )
+        < 1e-5
+    )
+
+
+def test_residuals_are_shared_out_among_new_workers():
+    first = labkit.train(steps=5, workers=3, compression="topk", cluster=VIRTUAL)
+    # With a threshold that nothing reaches, a step only adds its gradient to what is owed.
+    rest = labkit.train(
+        resume=first, steps=6, workers=2, compression={"type": "2bit", "threshold": 1e9}, cluster=VIRTUAL
+    )
+    fresh = labkit.train(
+        resume=first, steps=6, workers=1, compression={"type": "2bit", "threshold": 1e9}, cluster=VIRTUAL
+    )
+
+    def owed(run):
+        return sum(
+            x for name, x in run._record.checkpoint().tensors.items() if name.endswith("residual/dense2.bias")
+        )
+
+    np.testing.assert_allclose(owed(rest), owed(fresh), atol=1e-6)
+    plain = labkit.train(resume=first, steps=6, compression=None, momentum=0, lr=1, cluster=VIRTUAL)
+    gradient = first.weights["dense2.bias"] - plain.weights["dense2.bias"]
+    np.testing.assert_allclose(owed(rest), owed(first) + gradient, atol=1e-6)
+
+
+@pytest.mark.parametrize("kvstore", ["dist_sync", "dist_async"])
+def test_stop_saves_a_checkpoint_and_live_changes_carry_over(kvstore):
+    run = labkit.launch(kvstore=kvstore, max_seconds=100, checkpoint_every=7)
+    more_steps(run)
+    run.set(lr=0.005, batch_size=16)
+    until(lambda: len(run.changes))
+    more_steps(run, 100)
+    run.stop()
+    step = run.wait().steps.groupby("rank").step.max().min() + 1
+    rest = labkit.train(resume=run.path, steps=step + 3)
+    assert (rest.steps.step.min(), set(rest.steps.lr), rest.config.batch_size) == (step, {0.005}, 16)
+    assert rest.accuracy > run.accuracy - 0.05 > 0.5
+    assert len(list(run.path.glob("checkpoint-*"))) == 1
+
+
+@pytest.mark.parametrize("victim", ["checkpoint-", "run.json"])
+def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(victim, tmp_path, monkeypatch):
+    early, late = (labkit.train(steps=steps, cluster=VIRTUAL) for steps in (3, 6))
+    record, later = early._record, late._record.checkpoint()
+    record.unsaved = record.checkpoint()
+    (journal := storage.Journal(record, tmp_path)).flush()
+    write = storage.write_atomically
+
+    def crash(path, content):
+        if path.name.startswith(victim):
+            path.with_name(".half-written").write_bytes(content[:100])
+            raise KeyboardInterrupt
+        write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "write_atomically", crash)
+        record.unsaved = later
+        with pytest.raises(KeyboardInterrupt):
+            journal.flush()
+    assert distance(labkit.train(resume=tmp_path, steps=6, cluster=VIRTUAL), late) == 0
+
+
+def test_a_checkpoint_of_format_version_1_still_resumes():
+    run = labkit.train(
+        resume=DATA / "run-v1", model=labkit.nn.mlp(hidden=4), lr=0, momentum=0, epochs=99, cluster=VIRTUAL
+    )
+    assert run.steps.step.min() > 0
+    assert distance(run, labkit.load(DATA / "run-v1")) == 0
+
+
+def test_what_cannot_be_resumed_is_refused(tmp_path):
+    run = labkit.train(steps=2, model=labkit.nn.mlp(hidden=5), cluster=VIRTUAL)
+    profile = labkit.train(model=labkit.Profile("resnet18"), steps=1, cluster=VIRTUAL)
+    for settings, message in [
+        ({"resume": run}, "has done 2 steps already"),
+        ({"resume": run.path, "steps": 4}, "give model= again"),
+        ({"resume": run, "steps": 4, "model": "mlp"}, "parameters of this model are not those"),
+        ({"resume": run, "steps": 4, "validation": 0.5}, "had 1438 training samples"),
+        ({"resume": profile}, "has no checkpoint"),
+        ({"resume": 3}, "resume=3 is not valid"),
+    ]:
+        with pytest.raises(labkit.ConfigError, match=message):
+            labkit.launch(**settings)
+    (file,) = shutil.copytree(run.path, tmp_path / "copy").glob("checkpoint-*")
+    file.write_bytes(file.read_bytes()[:-4])
+    with pytest.raises(labkit.DataError, match=f"{file.name} cannot be read"):
+        labkit.launch(resume=file.parent)
