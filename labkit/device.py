@@ -87,9 +87,18 @@ class Phantom(NDArrayOperatorsMixin):
         return self
 
 
+def on_gpu(x: Array) -> bool:
+    return type(x) is not np.ndarray and hasattr(x, "__cuda_array_interface__")
+
+
+def beside(reference: Array, x: Array) -> Array:
+    """`x` on the same device as `reference`; itself if it is there already."""
+    return x if on_gpu(x) == on_gpu(reference) else x.get() if on_gpu(x) else namespace(reference).asarray(x)
+
+
 def namespace(x: Array) -> Any:
     """The module whose functions suit `x`: `cupy` for an array on a GPU, else `numpy`."""
-    if hasattr(x, "__cuda_array_interface__"):
+    if on_gpu(x):
         import cupy
 
         return cupy
@@ -129,11 +138,22 @@ def to_host(x: Array) -> Array:
     return np.array(x) if namespace(x) is np else x.get()
 
 
-def gpu_names() -> list[str]:
-    """The GPUs that CuPy can see from this process."""
+def gpus() -> dict[str, str]:
+    """The names of the GPUs that CuPy can see from this process, by their bus ids, in CUDA's order."""
     try:
         from cupy.cuda import runtime
 
-        return [runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(runtime.getDeviceCount())]
+        numbers = range(runtime.getDeviceCount())
+        return {
+            runtime.deviceGetPCIBusId(n): runtime.getDeviceProperties(n)["name"].decode() for n in numbers
+        }
     except (ImportError, RuntimeError):  # CuPy imports without a GPU, and raises at the first call
-        return []
+        return {}
+
+
+def has_nccl() -> bool:
+    try:
+        from cupy.cuda import nccl
+    except ImportError:
+        return False
+    return bool(nccl.available)

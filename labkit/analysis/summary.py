@@ -68,4 +68,5 @@ def _transport(record: Record) -> str:
     facts = record.facts
     if facts.clock == "virtual":
         return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
-    return f"over {facts.transport}"
+    gpus = facts.cluster.get("gpus")
+    return f"{f'on {gpus[0][1]} ' if gpus else ''}over {facts.transport}"

@@ -1,6 +1,7 @@
 """The spellings of MXNet's example scripts, and what each means here."""
 
 import argparse
+import os
 from typing import Any
 
 from labkit.errors import ConfigError
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "as in MXNet's examples", "With -n or --gpus, --batch-size is per machine and not per worker."
     )
+    parser.set_defaults(visible_gpus=None)
     group.add_argument("-n", "--num-workers", dest="machines", type=int, help="machines")
     group.add_argument("--gpus", help="each machine's GPUs, such as 0,1,2,3; each gets a worker")
     group.add_argument("--num-layers", type=int, help="completes the model's name: vgg and 16 make vgg16")
@@ -67,6 +69,10 @@ def translate(arguments: argparse.Namespace, settings: dict[str, Any]) -> int | 
         settings["kvstore"] = "dist_device_sync"  # MXNet always sums within a machine before it pushes
     if gpus:
         settings.setdefault("device", "gpu")
+        if (
+            arguments.virtual is None and "CUDA_VISIBLE_DEVICES" not in os.environ
+        ):  # the local cluster inherits it
+            arguments.visible_gpus = ",".join(map(str, gpus))
     return max(len(gpus), 1)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -157,6 +158,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.log_every < 1:
         raise ConfigError(f"--log-every {arguments.log_every} is not valid: it counts steps, from 1 up.")
     settings = to_settings(arguments)
+    if arguments.visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = arguments.visible_gpus
     apart = kind_of(settings.get("kvstore", "dist_sync")).servers and settings.get("colocate") is False
     processes = settings.get("workers", 2) + (settings.get("servers", 1) if apart else 0)
     with clusters.opened(arguments, processes) as cluster:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from labkit.comm.endpoint import Endpoint, Handle, name_of
 from labkit.comm.message import Message
 from labkit.comm.work import Work, current_lane, enter_lane
-from labkit.device import Array, Cost, Phantom, Shape, has_values, is_contiguous
+from labkit.device import Array, Cost, Phantom, Shape, has_values, is_contiguous, on_gpu
 
 NOTHING = np.empty(0, "uint8")  # the payload of a message that is all `meta`
 _META_LIMIT = 1 << 20  # bytes
@@ -56,9 +56,10 @@ class Channel:
         return self._endpoint.empty(lengths, dtype)
 
     def empty_like(self, x: Array, shape: int | Shape | None = None, dtype: DTypeLike | None = None) -> Array:
-        """Like `empty`, but for a `Profile`'s arrays, which take no memory, it takes none either."""
-        make = self.empty if has_values(x) else Phantom
-        return make(x.shape if shape is None else shape, x.dtype if dtype is None else dtype)
+        """Like `empty`, but wherever `x` is: on the host, on the GPU, or for a `Profile` nowhere."""
+        shape = x.shape if shape is None else tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        dtype = x.dtype if dtype is None else dtype
+        return self._endpoint.empty(shape, dtype, not on_gpu(x)) if has_values(x) else Phantom(shape, dtype)
 
     def isend(self, x: Array, to: int, meta: Any = None, priority: float = 0) -> Handle:
         """Start sending `x`, which is lent: leave it unchanged until the handle completes.
@@ -151,7 +152,7 @@ def endpoint_of(comm: Channel) -> Endpoint:
 
 
 def check_array(x: Array) -> None:
-    if not isinstance(x, np.ndarray | Phantom):
+    if not (isinstance(x, np.ndarray | Phantom) or on_gpu(x)):
         raise TypeError(f"Expected an array, not {type(x).__name__}; wrap it with numpy.array(...).")
     if x.dtype.kind not in "biufc":
         raise TypeError(f"Only arrays of numbers can be sent, not of {x.dtype}.")

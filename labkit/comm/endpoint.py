@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import DTypeLike
 
@@ -34,6 +34,15 @@ class Parcel:
     wire: tuple[float, float] | None  # when it travelled; None if reading `data` is what moves it
 
 
+class Span(NamedTuple):
+    lane: str
+    step: int
+    phase: str
+    nbytes: int
+    key: str
+    peer: int
+
+
 class Endpoint(ABC):
     """One rank's link to all others. Workers have the addresses below `workers`; servers follow."""
 
@@ -59,6 +68,21 @@ class Endpoint(ABC):
                 slowdowns[straggler.phase] = delay + straggler.delay, factor * straggler.factor
         self.slowdowns = slowdowns
 
+    def mark(self) -> Any:
+        """This moment, for `record_span`. On a GPU it is an event, whose time is known only later."""
+        return self.time()
+
+    def record_span(self, span: Span, start: Any, end: Any) -> None:
+        if end > start:
+            self.recorder.rows["spans"].append((self.role, self.rank, *span[:3], start, end, *span[3:]))
+
+    def synchronize(self) -> None:  # noqa: B027 (only a GPU has anything to wait for)
+        """Wait for the work that has been launched."""
+
+    def to_device(self, data: Array) -> Array:
+        """A received payload, on the GPU."""
+        raise TypeError('Arrays on a GPU need a run with device="gpu".')
+
     def native_allreduce(
         self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
     ) -> bool:
@@ -69,8 +93,8 @@ class Endpoint(ABC):
         return False
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
-        """Memory that `post` can move without an extra copy."""
+    def empty(self, shape: Shape, dtype: DTypeLike, host: bool = False) -> Array:
+        """Memory that `post` can move without an extra copy: on this rank's device, or on its `host`."""
 
     @abstractmethod
     def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from labkit.comm.endpoint import Endpoint, Parcel, name_of
-from labkit.device import Array
+from labkit.device import Array, on_gpu
 
 
 class Message:
@@ -44,6 +44,8 @@ class Message:
                     f"{sender} sent {data.size} {data.dtype} values, "
                     f"but {receiver} expected {out.size} {out.dtype} values"
                 )
+            if on_gpu(out):
+                data = self._endpoint.to_device(data)
             if out.ndim != 1:
                 data = data.reshape(out.shape)
             if add:

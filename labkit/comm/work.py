@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
 
-from labkit.comm.endpoint import Endpoint
+from labkit.comm.endpoint import Endpoint, Span
 from labkit.device import Cost
 
 _FREE = Cost()
@@ -51,7 +51,7 @@ class Work:
         self._outer, lane.work = lane.work, self
         if self._outer:
             self._outer._pause(_FREE)
-        self._start = self._endpoint.time()
+        self._start = self._endpoint.mark()
         if slowdown := self._endpoint.slowdowns.get(self.phase):
             self._delay_once_a_step(slowdown[0])
         self._charged = self._endpoint.time()
@@ -62,13 +62,15 @@ class Work:
             self._pause(self._cost)
         self._lane.work = self._outer
         if self._outer:
-            self._outer._start = self._outer._charged = self._endpoint.time()
+            self._outer._start, self._outer._charged = self._endpoint.mark(), self._endpoint.time()
 
     def charge(self, cost: Cost) -> None:
         """Say what was done since the last charge. If that was quicker than it should be, wait the rest."""
         endpoint = self._endpoint
-        elapsed = endpoint.time() - self._charged
         _, factor = endpoint.slowdowns.get(self.phase, (0.0, 1.0))
+        if factor > 1:
+            endpoint.synchronize()
+        elapsed = endpoint.time() - self._charged
         due = factor * (elapsed if cost is _FREE else max(elapsed, endpoint.duration(cost)))
         if due > elapsed:
             endpoint.sleep(due - elapsed)
@@ -82,7 +84,5 @@ class Work:
 
     def _pause(self, cost: Cost) -> None:
         self.charge(cost)
-        endpoint, lane, start, end = self._endpoint, self._lane, self._start, self._charged
-        if end > start:
-            span = (endpoint.role, endpoint.rank, lane.name, lane.step, self.phase, start, end)
-            endpoint.recorder.rows["spans"].append(span + self._details)
+        span = Span(self._lane.name, self._lane.step, self.phase, *self._details)
+        self._endpoint.record_span(span, self._start, self._endpoint.mark())

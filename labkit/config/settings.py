@@ -26,8 +26,8 @@ class Deployment(Validated):
     servers: Index = 0
     colocate: Literal["auto", True, False] = "auto"
     rank_order: tuple[Index, ...] | None = None
-    device: Literal["auto", "cpu"] = "auto"
-    transport: Literal["auto", "shm", "tcp", "mpi"] = "auto"
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    transport: Literal["auto", "shm", "tcp", "nccl", "mpi"] = "auto"
     timeout: Positive = 60.0
     queue_timeout: NonNegative = 600.0
     stragglers: tuple[Straggler, ...] = ()
@@ -49,6 +49,8 @@ class Deployment(Validated):
                 raise ConfigError(
                     f"stragglers: there is no {role} {straggler.rank}; choose a rank from 0 to {count - 1}."
                 )
+        if self.transport == "nccl" and self.device == "cpu":
+            raise ConfigError('transport="nccl" joins GPUs, so it cannot be used with device="cpu".')
         if self.rank_order is not None and sorted(self.rank_order) != list(range(self.workers)):
             raise ConfigError(f"rank_order must list each rank from 0 to {self.workers - 1} once.")
         return self

@@ -35,7 +35,7 @@ def examine(cluster: Any) -> Iterator[tuple[bool, str]]:
                     found[each.name] = each.version
             try:
                 found["labkit"] = __import__("labkit").__version__
-                found["devices"] = ", ".join(["cpu", *__import__("labkit.device").device.gpu_names()])
+                found["devices"] = ", ".join(["cpu", *__import__("labkit.device").device.gpus().values()])
             except ImportError:
                 found["labkit"] = "missing"
             return found

@@ -35,6 +35,8 @@ def check_cluster(cluster: Any, deployment: Deployment) -> None:
         from labkit.runtime.virtual.hardware import hosts_of
 
         hosts_of(cluster, deployment)
+        if deployment.device == "gpu":
+            raise ConfigError("device is for real clusters; a VirtualCluster has gpu= instead.")
         if deployment.transport != "auto":
             raise ConfigError("transport is for real clusters; a VirtualCluster has network= instead.")
     elif cluster is None:

@@ -30,6 +30,8 @@ def spmd(
     """
     if not callable(function):
         raise ConfigError(f"spmd takes a function of one argument, comm; got {function!r:.80}.")
+    if settings.get("transport") != "nccl":  # a function written for NumPy must not be handed CuPy's arrays
+        settings.setdefault("device", "cpu")
     return run_function(function, Deployment(**settings), cluster, compression)
 
 

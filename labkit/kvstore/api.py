@@ -157,7 +157,7 @@ class KVStore:
             if pulls:
                 first, *others = pulls[position][1]
                 direct = is_contiguous(first)
-                into = first.reshape(-1) if direct else self._comm.empty(first.size, first.dtype)
+                into = first.reshape(-1) if direct else self._comm.empty_like(first, first.size)
                 handle.copies += [(into, target) for target in (others if direct else (first, *others))]
             handle.parts.append(self._store.exchange(name, grads, into, update, priority))
         return handle

@@ -17,7 +17,7 @@ from labkit.comm.channel import NOTHING
 from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
-from labkit.device import Array, Cost, Shape
+from labkit.device import Array, Cost, Shape, namespace
 from labkit.kvstore.codec import Codec
 from labkit.kvstore.placement import Place, place, shapes_between
 from labkit.kvstore.server import requests_of
@@ -163,7 +163,7 @@ class ServerStore(Store):
         states = [codec.state for codec in self._keys[key].codecs if codec]
         residuals = [state["residual"] for state in states if "residual" in state]
         rest = {"tensors": [state.get("tensors", {}) for state in states]}
-        return np.concatenate(residuals) if residuals else None, rest
+        return namespace(residuals[0]).concatenate(residuals) if residuals else None, rest
 
     def restore_own_state(self, key: str, residual: Array | None, rest: dict[str, Any]) -> None:
         entry = self._keys[key]

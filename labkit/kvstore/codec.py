@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from labkit.comm.comm import Comm
-from labkit.device import Array, Shape, has_values, namespace
+from labkit.device import Array, Shape, has_values, namespace, on_gpu
 from labkit.kvstore.compressors import Compressor
 
 
@@ -45,7 +43,7 @@ class Codec:
     def pack(self, x: Array) -> Array:
         compressor, packed = self._compressor, self._comm.empty_like(x, self.nbytes, "uint8")
         for position, tensor in self.tensors(self.with_residual(x) if compressor.error_feedback else x):
-            code = np.ascontiguousarray(compressor.encode(tensor, self.state_of(position)))
+            code = namespace(x).ascontiguousarray(compressor.encode(tensor, self.state_of(position)))
             room = self._room(packed, position)
             if code.nbytes != room.nbytes:
                 raise ValueError(
@@ -69,4 +67,6 @@ class Codec:
 
     def _decode(self, packed: Array, position: int) -> Array:
         shape = self._shapes[position]
-        return self._compressor.decode(self._room(packed, position), shape).reshape(shape)
+        room = self._room(packed, position)
+        room = room.copy() if on_gpu(room) else room  # a GPU cannot read a float from an odd address
+        return self._compressor.decode(room, shape).reshape(shape)

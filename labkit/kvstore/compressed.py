@@ -80,8 +80,8 @@ def narrow_reduce_scatter(comm: Comm, x: Array, narrow: Compressor) -> None:
     with collective(comm, "reduce_scatter", wire) as channel:
         lent = [channel.isend(codecs[rank].pack(chunks[rank]), rank) for rank in others]
         for rank in others:
-            with channel.probe(rank) as packed:
-                codecs[comm.rank].unpack(packed, chunks[comm.rank], add=True)
+            channel.recv(packed := wire[: codecs[comm.rank].nbytes], rank)
+            codecs[comm.rank].unpack(packed, chunks[comm.rank], add=True)
         wait_all(lent)
 
 

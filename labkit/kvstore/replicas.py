@@ -9,7 +9,7 @@ import numpy as np
 from labkit.comm.collectives import ring_allgather, split
 from labkit.comm.comm import Comm, about, collective
 from labkit.comm.endpoint import Handle
-from labkit.device import Array, Shape
+from labkit.device import Array, Shape, beside
 from labkit.kvstore.compressors import Float16
 from labkit.kvstore.store import Outcome, Store
 from labkit.kvstore.strategies import BucketOptimizer, Strategy, Zero
@@ -50,7 +50,7 @@ class ReplicaStore(Store):
         def run() -> Outcome:
             outcome = Outcome() if grads is None else self._push(replica, grads, update)
             if out is not None and out is not replica.value:
-                out[...] = replica.value
+                out[...] = beside(out, replica.value)
             return outcome
 
         return self._queue(run)
@@ -83,7 +83,7 @@ class ReplicaStore(Store):
         replica = self._replicas[key]
         state = dict(replica.optimizer_state)
         for slot in self._sharded(state):
-            whole = np.empty(replica.value.size, state[slot].dtype)
+            whole = self.comm.empty_like(replica.value, dtype=state[slot].dtype)
             chunks = split(whole, self.comm.size)
             # Each rank has all of a master copy, but only its own chunk in full precision.
             mine = split(state[slot], self.comm.size)[self.comm.rank] if slot == "master" else state[slot]
@@ -97,7 +97,10 @@ class ReplicaStore(Store):
         slots = [slot for slot in self._sharded(state) if slot != "master"]
         mine = {slot: split(state[slot], self.comm.size)[self.comm.rank] for slot in slots}
         state = state | mine
-        self._replicas[key].optimizer_state = {s: x if s == "t" else x.copy() for s, x in state.items()}
+        replica = self._replicas[key]
+        replica.optimizer_state = {
+            s: x if s == "t" else beside(replica.value, x.copy()) for s, x in state.items()
+        }
 
     def own_state(self, key: str) -> tuple[Array | None, dict[str, Any]]:
         rest = dict(self._replicas[key].strategy_state)

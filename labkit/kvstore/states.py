@@ -7,6 +7,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from labkit.device import to_host
 from labkit.errors import DataError
 from labkit.optimizer import State
 from labkit.record.storage import write_atomically
@@ -18,7 +19,7 @@ def write_states(path: Path, states: dict[str, State], pushes: Counter[str]) -> 
     tensors = {"version": np.array([_VERSION])}
     for key, state in states.items():
         tensors[f"counts/{key}"] = np.array([state.get("t", 0), pushes[key]])
-        tensors |= {f"{slot}/{key}": array for slot, array in state.items() if slot != "t"}
+        tensors |= {f"{slot}/{key}": to_host(array) for slot, array in state.items() if slot != "t"}
     write_atomically(path, save(tensors))
 
 

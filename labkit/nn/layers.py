@@ -82,7 +82,10 @@ class Dense(Layer):
 
     def backward(self, dy: Array) -> Array:
         dtype, dy = dy.dtype, wide(dy)
-        namespace(dy).matmul(dy.T, self._x, out=self.grads["weight"])  # (units, inputs)
+        if dy.dtype == dtype:
+            namespace(dy).matmul(dy.T, self._x, out=self.grads["weight"])  # (units, inputs)
+        else:
+            self.grads["weight"][...] = dy.T @ self._x
         self.grads["bias"][...] = dy.sum(axis=0)
         if self.first:
             return None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from labkit.config.settings import Config, to_plain
-from labkit.device import Array, to_host
+from labkit.device import Array, beside, on_gpu, to_host
 from labkit.kvstore.store import Store
 from labkit.nn.model import Model
 from labkit.record.checkpoint import Checkpoint
@@ -59,7 +59,7 @@ def restore_weights(checkpoint: Checkpoint, model: Model) -> None:
     """Before the store begins. Replicas that differed are averaged."""
     for kind in ("optimizer/master", "weights"):
         if replicas := _flats(checkpoint, model, kind):
-            model.weights[...] = np.mean(list(replicas.values()), axis=0)
+            model.weights[...] = beside(model.weights, np.mean(list(replicas.values()), axis=0))
             return
 
 
@@ -71,7 +71,7 @@ def restore_state(
     source = rank if same_layout and store.local else 0
     facts, slots = checkpoint.facts[source], {}
     if same_layout:  # exactly as they were: a master copy may round differently, and replicas may differ
-        model.weights[...] = _flats(checkpoint, model, "weights")[source]
+        model.weights[...] = beside(model.weights, _flats(checkpoint, model, "weights")[source])
     for slot in {name.partition("/")[0] for name in checkpoint.under(f"{source}/optimizer/")}:
         if config.dtype == "float16" if slot == "master" else config.optimizer == facts["optimizer"]:
             replicas = _flats(checkpoint, model, f"optimizer/{slot}")
@@ -86,11 +86,15 @@ def restore_state(
             bucket.key, state | {"t": updates * (config.optimizer == facts["optimizer"])}
         )
         own = (
-            _unflatten(checkpoint.facts[rank]["own"][bucket.key], checkpoint.under(f"{rank}/"))
+            _unflatten(checkpoint.facts[rank]["own"][bucket.key], checkpoint.under(f"{rank}/"), model.weights)
             if same_layout
             else {}
         )
-        store.restore_own_state(bucket.key, residuals[rank][bucket.part] if rank in residuals else None, own)
+        store.restore_own_state(
+            bucket.key,
+            beside(model.weights, residuals[rank][bucket.part]) if rank in residuals else None,
+            own,
+        )
 
 
 def _flats(checkpoint: Checkpoint, model: Model, kind: str) -> dict[int, Array]:
@@ -107,8 +111,8 @@ def _flatten(value: Any, tensors: dict[str, Array]) -> Any:
     """Plain data for JSON, with arrays moved to `tensors`. Each container says what kind it was."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        tensors[name := f"own/{len(tensors)}"] = np.array(value, order="C")
+    if (isinstance(value, np.ndarray | np.generic) or on_gpu(value)) and value.dtype.kind in "biuf":
+        tensors[name := f"own/{len(tensors)}"] = to_host(value).copy(order="C")
         return {"scalar" if isinstance(value, np.generic) else "array": name}
     if type(value) in (list, tuple, dict):
         items = value.items() if isinstance(value, dict) else value
@@ -116,7 +120,7 @@ def _flatten(value: Any, tensors: dict[str, Array]) -> Any:
     return {"lost": type(value).__name__}  # refusing it here would cost the user the run
 
 
-def _unflatten(saved: Any, tensors: dict[str, Array]) -> Any:
+def _unflatten(saved: Any, tensors: dict[str, Array], weights: Array) -> Any:
     if not isinstance(saved, dict):
         return saved
     ((kind, content),) = saved.items()
@@ -125,5 +129,7 @@ def _unflatten(saved: Any, tensors: dict[str, Array]) -> Any:
             f"the state held a {content}; a checkpoint keeps arrays, numbers, text, lists and dicts"
         )
     if kind in ("array", "scalar"):
-        return tensors[content].copy() if kind == "array" else tensors[content][()]
-    return {"list": list, "tuple": tuple, "dict": dict}[kind](_unflatten(item, tensors) for item in content)
+        return beside(weights, tensors[content].copy()) if kind == "array" else tensors[content][()]
+    return {"list": list, "tuple": tuple, "dict": dict}[kind](
+        _unflatten(item, tensors, weights) for item in content
+    )

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import NOTHING, endpoint_of
 from labkit.comm.collectives import split
 from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler, Share
-from labkit.device import Phantom, to_host
+from labkit.device import Phantom, beside, to_host
 from labkit.kvstore.compressors import make_compressor
 from labkit.kvstore.registry import kind_of
 from labkit.kvstore.server import leave
@@ -106,7 +106,8 @@ class _Worker:
         loss = 0.0
         for number, rows in enumerate(split(share.rows, config.accumulate), start=1):
             with comm.work("data"):
-                batch = self.data.train.batch(rows) if self.data else (None, None)
+                x, labels = self.data.train.batch(rows) if self.data else (NOTHING, NOTHING)
+                batch = beside(self.model.weights, x), beside(self.model.weights, labels)
             loss += passes.forward(batch, len(rows))
             self._settle()  # forward has needed every bucket, so this does not wait
             if self.data and not math.isfinite(loss):

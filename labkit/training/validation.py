@@ -8,7 +8,7 @@ from labkit.comm.channel import endpoint_of
 from labkit.comm.collectives import boundaries
 from labkit.comm.comm import Comm
 from labkit.data.dataset import Split
-from labkit.device import Cost, namespace
+from labkit.device import Cost, beside, namespace
 from labkit.nn.model import Model
 
 _BATCH = 512
@@ -36,7 +36,8 @@ def validate(
         cost = sum((layer.forward for layer in model.layers), Cost())
         with comm.work("validate", cost.for_batch(last - first)):
             for start in range(first, last, _BATCH):
-                x, labels = held_out.batch(slice(start, min(start + _BATCH, last)))
+                batch = held_out.batch(slice(start, min(start + _BATCH, last)))
+                x, labels = (beside(model.weights, array) for array in batch)
                 scores = model.predict(x)
                 own = scores[namespace(scores).arange(len(labels)), labels][:, None]
                 # Counting those not below it treats a tie, or a NaN, as a miss.

@@ -9,6 +9,7 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import psutil
@@ -17,6 +18,7 @@ from distributed.comm.addressing import get_address_host
 
 from labkit import __version__
 from labkit.config.settings import Deployment
+from labkit.device import gpus, has_nccl
 from labkit.runtime.dask.arena import sharing_domain
 from labkit.runtime.dask.endpoint import Contact
 from labkit.runtime.dask.links import Tls
@@ -43,18 +45,34 @@ class Survey:
     mpi_rank: int | None
     host_memory: float  # bytes to spare
     memory_limit: float
+    gpus: dict[str, str]  # as from `device.gpus`
+    nccl: bool
 
 
-def labkit_survey(dask_worker: Worker) -> Survey:
+async def labkit_survey(look_for_gpus: bool, dask_worker: Worker) -> Survey:
     logging.getLogger("distributed.worker").addFilter(_not_about_our_calls)
     status = "busy" if dask_worker.address in _seats else dask_worker.status.name.replace("running", "free")
     limit = 0.8 * (dask_worker.memory_manager.memory_limit or math.inf)  # where Dask pauses it
+    cards = await asyncio.to_thread(_cards) if look_for_gpus else ({}, False)  # importing CuPy is slow
     memory = psutil.virtual_memory().available, limit
     in_process = dask_worker.address.startswith("inproc")
     ip = "127.0.0.1" if in_process else get_address_host(dask_worker.address)
     return Survey(
-        __version__, status, ip, os.getpid(), psutil.cpu_count() or 1, sharing_domain(), world_rank(), *memory
+        __version__,
+        status,
+        ip,
+        os.getpid(),
+        psutil.cpu_count() or 1,
+        sharing_domain(),
+        world_rank(),
+        *memory,
+        *cards,
     )
+
+
+@cache
+def _cards() -> tuple[dict[str, str], bool]:
+    return (found := gpus()), bool(found) and has_nccl()
 
 
 def _not_about_our_calls(entry: logging.LogRecord) -> bool:

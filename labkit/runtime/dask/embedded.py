@@ -15,6 +15,7 @@ import psutil
 from distributed import Client
 
 from labkit.config.settings import Deployment
+from labkit.device import gpus
 from labkit.errors import ConfigError, RunError
 from labkit.runtime.dask.arena import sharing_domain
 from labkit.runtime.helper import helper_command, helper_options
@@ -72,6 +73,11 @@ def check_local(deployment: Deployment) -> None:
         raise ConfigError('transport="shm" needs Linux. Use "auto" or "tcp".')
     if deployment.transport == "mpi":
         raise ConfigError('transport="mpi" needs a cluster that dask-mpi has started; see docs/clusters.md.')
+    if (deployment.device == "gpu" or deployment.transport == "nccl") and not gpus():
+        raise ConfigError(
+            'This run needs GPUs, and this machine has none that CuPy can use. Use device="cpu" or a virtual '
+            "cluster, or see docs/gpus.md."
+        )
     processes = deployment.workers + (0 if deployment.colocate is True else deployment.servers)
     most = int(psutil.virtual_memory().total / 2 / _WORKER_MEMORY)
     if processes > most:

@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 
 from labkit.comm.channel import NOTHING
 from labkit.comm.endpoint import Endpoint, Handle, Parcel, name_of
-from labkit.device import Array, Cost, Shape
+from labkit.device import Array, Cost, Shape, on_gpu
 from labkit.errors import Aborted
 from labkit.record.events import Recorder
 from labkit.runtime.dask.arena import Arena, PeerArena
@@ -45,6 +45,7 @@ class Contact:
     pid: int
     domain: str | None  # ranks with the same one use shared memory
     mpi_rank: int | None  # if MPI is to make the sums
+    nccl: bool  # if NCCL is
 
 
 class SocketEndpoint(Endpoint):
@@ -83,11 +84,13 @@ class SocketEndpoint(Endpoint):
         self._done.keep()
         self.listener = Listener(ip, address, secret, tls, self.threads, self._receive)
 
-    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+    def empty(self, shape: Shape, dtype: DTypeLike, host: bool = False) -> Array:
         small = math.prod(shape) * np.dtype(dtype).itemsize < SMALL
         return np.empty(shape, dtype) if small else self._arena.empty(shape, dtype)
 
     def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:
+        if on_gpu(x):
+            raise TypeError('Arrays on a GPU need a run with device="gpu".')
         fields = [space, header, x.dtype.str, x.size]
         if x.nbytes < SMALL:
             self._link(to).send(Frame([_DATA, *fields], x.tobytes()), priority)
@@ -147,7 +150,7 @@ class SocketEndpoint(Endpoint):
         mpi.allreduce(space, x)
         return True
 
-    def align_clock(self) -> None:
+    def begin(self) -> None:
         """Adopt rank 0's clock, by the quickest of a few round trips. All ranks then start together."""
         peers, trips = range(1, len(self.hosts)), range(5)
         if self.address == 0:
@@ -169,7 +172,7 @@ class SocketEndpoint(Endpoint):
         same_clock = abs(offset) <= trip / 2  # as on one machine, where the estimate would only add error
         self._origin = msgpack.unpackb(self.take("clock", 0).header) + (0 if same_clock else offset)
 
-    def join_lanes(self) -> None:
+    def finish(self) -> None:
         while waiting := [promise for promise in self._spawned.copy().values() if not promise.done]:
             waiting[0].wait()
 
@@ -262,7 +265,7 @@ class SocketEndpoint(Endpoint):
         self.progress += 1
 
     def _read(self, stream: BufferedIOBase, size: int, dtype: np.dtype[Any]) -> Array:
-        data = self.empty((size,), dtype)
+        data = self.empty((size,), dtype, host=True)
         raw = data.view("uint8").data
         for start in range(0, len(raw), _SEGMENT):
             segment = raw[start : start + _SEGMENT]

@@ -18,6 +18,7 @@ from labkit.record.record import Record
 from labkit.runtime.dask import desk
 from labkit.runtime.dask.calls import TICK, Calls, patiently, succeeded
 from labkit.runtime.dask.endpoint import Contact
+from labkit.runtime.dask.homes import Homes, choose, wants_gpus
 from labkit.runtime.dask.queue import Ticket
 from labkit.runtime.dask.seat import Booking, Report
 from labkit.runtime.job import Job
@@ -51,7 +52,8 @@ def reserve(
             else:
                 surveys = yield from _survey(calls, job)
                 free = {name: survey for name, survey in surveys.items() if survey.status == "free"}
-                if len(free) >= needed and (placement := (yield from _book(calls, job, record, free))):
+                homes = choose(deployment, free, wants_gpus(deployment, surveys), grow is not None)
+                if homes and (placement := (yield from _book(calls, job, record, free, homes))):
                     record.facts.note = ""
                     return placement
                 if grow:
@@ -80,7 +82,11 @@ def _answer(call: futures.Future[Any], timeout: float) -> Generator[None, None, 
 
 def _survey(calls: Calls, job: Job) -> Generator[None, None, dict[str, desk.Survey]]:
     members = yield from _answer(calls.members(), job.deployment.timeout)
-    asked = {name: calls.on(name, desk.labkit_survey) for name in members if name in (job.only_on or members)}
+    asked = {
+        name: calls.on(name, desk.labkit_survey, job.deployment.device != "cpu")
+        for name in members
+        if name in (job.only_on or members)
+    }
     yield from patiently(asked.values(), _ANSWER_TIME / 2)
     surveys = {}
     for name, call in asked.items():
@@ -95,10 +101,10 @@ def _survey(calls: Calls, job: Job) -> Generator[None, None, dict[str, desk.Surv
 
 
 def _book(
-    calls: Calls, job: Job, record: Record, free: dict[str, desk.Survey]
+    calls: Calls, job: Job, record: Record, free: dict[str, desk.Survey], chosen: Homes
 ) -> Generator[None, None, Placement | None]:
     deployment = job.deployment
-    homes = _homes(job, free)
+    homes = chosen.names
     ips = [free[home].ip for home in homes]
     # One machine can hold several hosts, in containers or network namespaces. They must use the network.
     domains = [
@@ -112,7 +118,8 @@ def _book(
     mpi = deployment.transport == "mpi"
     if mpi and any(free[home].mpi_rank is None for home in homes[: deployment.workers]):
         raise RunError('transport="mpi" needs Dask workers that dask-mpi has started; see docs/clusters.md.')
-    _check_memory(job, homes, free)
+    if not chosen.gpus:  # CuPy says so itself, and at once, when a GPU is too small
+        _check_memory(job, homes, free)
 
     run_id, secret = secrets.token_hex(8), secrets.token_bytes(32)
     hosts = [list(dict.fromkeys(ips)).index(ip) for ip in ips]
@@ -120,7 +127,8 @@ def _book(
     asked = {}
     for home, addresses in seats.items():
         shared = domains[addresses[0]] is not None
-        booking = Booking(run_id, addresses, deployment.workers, hosts, free[home].ip, secret, shared)
+        gpu = chosen.gpus[addresses[0]] if addresses[0] < len(chosen.gpus) else None
+        booking = Booking(run_id, addresses, deployment.workers, hosts, free[home].ip, secret, shared, gpu)
         asked[home] = calls.on(home, desk.labkit_reserve, booking, job.data_token)
     booked = False
     try:
@@ -134,16 +142,23 @@ def _book(
 
     ports = {a: port for home in seats for a, port in zip(seats[home], asked[home].result()[0], strict=True)}
     contacts = [
-        Contact(ips[a], ports[a], free[home].pid, domains[a], free[home].mpi_rank if mpi else None)
+        Contact(
+            ips[a], ports[a], free[home].pid, domains[a], free[home].mpi_rank if mpi else None, chosen.nccl
+        )
         for a, home in enumerate(homes)
     ]
     some_share = any(domain and domains.count(domain) > 1 for domain in domains)
     facts, n = record.facts, deployment.workers
     facts.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
-    facts.transport += "+mpi" * mpi + "+tls" * (homes[0].startswith("tls") and not one_domain)
+    facts.transport += (
+        "+mpi" * mpi + "+nccl" * chosen.nccl + "+tls" * (homes[0].startswith("tls") and not one_domain)
+    )
     facts.hosts = {"worker": ips[:n], "server": ips[n:]}
     facts.processes = {"worker": homes[:n], "server": homes[n:]}
     facts.cluster = {"cores": {free[home].ip: free[home].cores for home in seats}}
+    facts.cluster["gpus"] = [
+        list(free[home].gpus.items())[gpu] for home, gpu in zip(homes, chosen.gpus, strict=False)
+    ]
     lacking = [home for home in homes[:n] if job.data_token and not asked[home].result()[1]]
     return Placement(run_id, seats, contacts, lacking)
 
@@ -160,17 +175,6 @@ def _check_memory(job: Job, homes: list[str], free: dict[str, desk.Survey]) -> N
                     f"The model is too large: it needs at least {needs[place] / 1e9:.2f} GB on {place}, "
                     f"which has {room / 1e9:.2f} GB to spare."
                 )
-
-
-def _homes(job: Job, free: dict[str, desk.Survey]) -> list[str]:
-    """The Dask worker of each address. Neighbouring ranks share a host where they can."""
-    deployment = job.deployment
-    names = sorted(free, key=lambda name: (free[name].ip, free[name].pid, name))
-    taken, spare = names[: deployment.workers], names[deployment.workers :]
-    workers = [taken[slot] for slot in deployment.rank_order or range(deployment.workers)]
-    servers = [] if deployment.colocate is True else spare[: deployment.servers]
-    servers += [workers[server % len(workers)] for server in range(deployment.servers - len(servers))]
-    return workers + servers
 
 
 def release(calls: Calls, run_id: str, names: list[str]) -> list[futures.Future[Report | None]]:

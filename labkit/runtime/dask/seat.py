@@ -40,6 +40,7 @@ class Booking:
     ip: str
     secret: bytes = field(repr=False)
     shared: bool
+    gpu: int | None  # its worker's
 
 
 @dataclass
@@ -58,6 +59,14 @@ class Report:
     active: bool  # something has happened since the last report
     ranks: dict[int, RankState]
     failure: Failure | None
+
+
+def _endpoint(booking: Booking, address: int, *arguments: Any) -> SocketEndpoint:
+    if booking.gpu is None or address >= booking.workers:
+        return SocketEndpoint(address, *arguments)
+    from labkit.runtime.dask.gpu import GpuEndpoint  # which imports CuPy
+
+    return GpuEndpoint(booking.gpu, address, *arguments)
 
 
 class Seat:
@@ -79,7 +88,9 @@ class Seat:
         self._idle = threading.Event()
         self._idle.set()
         shared = (booking.workers, booking.hosts, self.recorder, booking.ip, booking.secret, booking.shared)
-        self.endpoints = [SocketEndpoint(address, *shared, tls, self._fail) for address in booking.addresses]
+        self.endpoints = [
+            _endpoint(booking, address, *shared, tls, self._fail) for address in booking.addresses
+        ]
         threading.Thread(target=self._keep, name="labkit-lease", daemon=True).start()
 
     def run(
@@ -132,10 +143,10 @@ class Seat:
         try:
             try:
                 self._mains[endpoint.address] = threading.get_ident()
-                endpoint.align_clock()
+                endpoint.begin()
                 self._begun = True
                 result = run_rank(endpoint, deployment, program, data)
-                endpoint.join_lanes()
+                endpoint.finish()
             finally:
                 del self._mains[endpoint.address]
             packed = cloudpickle.dumps(result)

@@ -39,7 +39,7 @@ class VirtualEndpoint(Endpoint):
         self._luck = (-1, 1.0)  # a step, and how much jitter stretches it
         self._random = random.Random(f"{deployment.seed} {address}")
 
-    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+    def empty(self, shape: Shape, dtype: DTypeLike, host: bool = False) -> Array:
         return np.empty(shape, dtype)
 
     def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:

@@ -1,0 +1,60 @@
+"""Print each way in which the stand-in's calls are not the real CuPy's. It runs with the real one importable."""
+
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+MODULES = ("cupy", "cupy.cuda", "cupy.cuda.runtime", "cupy.cuda.nccl", "cupyx")
+OWN = {"current", "pinned"}  # the stand-in's bookkeeping
+
+
+def parameters(function):
+    """From the signature, or for compiled code from the first line of the docstring."""
+    try:
+        return [name for name in inspect.signature(function).parameters if name != "self"]
+    except ValueError:
+        listed = re.search(r"\((.*)\)", function.__doc__.strip().splitlines()[0])[1]
+        return [
+            name for each in listed.split(",") if each and (name := each.split("=")[0].split()[-1]) != "self"
+        ]
+
+
+def differences(path, ours, real):
+    for name, value in vars(ours).items():
+        imported = inspect.ismodule(value) or getattr(value, "__module__", "cupy").partition(".")[0] in (
+            "pathlib",
+        )
+        if (
+            name in OWN
+            or imported
+            or (name.startswith("_") and not hasattr(real, name))
+            or name.startswith("__")
+        ):
+            continue
+        if not hasattr(real, name) and name != "ptr":  # which a Stream gets only when it is made
+            yield f"{path}.{name} does not exist"
+        elif name.startswith("NCCL_") and value != getattr(real, name):
+            yield f"{path}.{name} has another value"
+        elif inspect.isfunction(value) or inspect.isclass(value):
+            kinds = inspect.signature(value).parameters.values()
+            wanted = [
+                p.name for p in kinds if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in ("self", "name")
+            ]
+            offered = parameters(getattr(real, name)) if wanted and name != "ndarray" else wanted
+            if [each for each in offered if each in wanted] != wanted:
+                yield f"{path}.{name} takes {offered}, not {wanted}"
+        if inspect.isclass(value) or name == "linalg":
+            yield from differences(f"{path}.{name}", value, getattr(real, name))
+
+
+real = {name: importlib.import_module(name) for name in MODULES}
+assert real["cupy.cuda.nccl"].available, "NCCL is not installed"
+for name in [name for name in sys.modules if name.partition(".")[0] in ("cupy", "cupyx")]:
+    del sys.modules[name]
+sys.path.insert(0, str(Path(__file__).parent / "standin"))
+for name in MODULES:
+    for line in differences(name, importlib.import_module(name), real[name]):
+        print(line)
+print("compared with CuPy", real["cupy"].__version__)
