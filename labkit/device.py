@@ -72,6 +72,9 @@ class Phantom(NDArrayOperatorsMixin):
             return None
         raise TypeError(f"A Profile's arrays hold no values, so numpy.{function.__name__} cannot read them.")
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A Profile's arrays hold no values, so they have no {name!r}.")
+
     def _outline(self) -> Array:
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 

@@ -35,13 +35,12 @@ def end(process):
 class Cluster(ExitStack):
     """`dask scheduler` and `dask worker`, started as a user would."""
 
-    def __init__(self, ip="127.0.0.1", prefix=(), options=(), scheme="tcp", **client):
+    def __init__(self, ip="127.0.0.1", prefix=(), scheme="tcp"):
         super().__init__()
-        self.options = list(options)
         self.address = f"{scheme}://{ip}:{(port := free_port())}"
         listen = ["--host", ip, "--port", str(port), "--no-dashboard", "--dashboard-address", f"{ip}:0"]
-        self.scheduler = self.start([*prefix, *DASK, "scheduler", "--protocol", scheme, *listen, *options])
-        self.client = self.enter_context(Client(self.address, set_as_default=False, timeout=60, **client))
+        self.scheduler = self.start([*prefix, *DASK, "scheduler", "--protocol", scheme, *listen])
+        self.client = self.enter_context(Client(self.address, set_as_default=False, timeout=60))
 
     def start(self, command, **environment):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -51,7 +50,7 @@ class Cluster(ExitStack):
 
     def add_worker(self, ip="127.0.0.1", prefix=(), where=None, **environment):
         listen = [*(where or ["--host", ip]), "--no-dashboard", "--dashboard-address", f"{ip}:0"]
-        options = ["--nthreads", "1", "--no-nanny", *listen, *self.options]
+        options = ["--nthreads", "1", "--no-nanny", *listen]
         return self.start([*prefix, *DASK, "worker", self.address, *options], **environment)
 
 

@@ -59,9 +59,18 @@ def headline(record: Record) -> str:
         parts.append(
             f"{speed:{',.0f' if speed >= 100 else '.3g'}} samples/s ({facts.clock}, {_transport(record)})"
         )
+    if record.horizon == math.inf and (together := _together(record)) < 0.8:
+        parts[-1] += f" in the {together:.0%} of the run before the first worker finished its share"
     if math.isfinite(score := accuracy(record)):
         parts.append(f"accuracy {score:.1%}")
     return ", ".join(parts)
+
+
+def _together(record: Record) -> float:
+    """The part of a run in which all workers were training. In an async one, the quick can finish early."""
+    steps = record.columns("steps")
+    ends = [steps["end"][rows[-1]] - steps["start"].min() for rows in by_rank(steps["rank"]) if len(rows)]
+    return min(ends) / max(ends) if ends else 1.0
 
 
 def _transport(record: Record) -> str:

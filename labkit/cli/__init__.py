@@ -1,6 +1,7 @@
 """The `labkit` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -27,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.main(arguments)
     except (ConfigError, DataError, RunError) as error:
-        print(f"labkit: {error}", file=sys.stderr)
+        print(f"labkit: {getattr(error, 'summary', error)}", file=sys.stderr)
+        if isinstance(error, RunError) and "FloatingPointError" not in error.summary:  # that one says it all
+            print(error.traceback, file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -61,7 +61,7 @@ def opened(arguments: argparse.Namespace, processes: int | None) -> Iterator[Any
     start = {"ssh": _over_ssh, "slurm": _under_slurm, "mpi": _under_mpi}[launcher]
     try:
         cluster = start(arguments, processes)
-    except ConfigError:
+    except (ConfigError, DataError):
         raise
     except (OSError, RuntimeError, ValueError) as error:
         raise RunError(f"The {launcher} cluster did not start: {error.__cause__ or error}") from error

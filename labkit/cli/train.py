@@ -24,11 +24,18 @@ def _fraction_or_dataset(text: str) -> float | str:
 
 
 def _name_or_json(text: str) -> Any:
-    return json.loads(text) if text.lstrip().startswith("{") else text
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else text
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f'{text} is not JSON, such as {{"type": "topk", "ratio": 0.1}}'
+        ) from None
 
 
-def _pairs(text: str) -> dict[str, str]:
-    """From "a=1,b=2". The settings' own checks turn the values into numbers."""
+def _pairs(text: str) -> dict[str, Any]:
+    """From "a=1,b=2", or JSON. The settings' own checks turn the values into numbers."""
+    if text.lstrip().startswith("{"):
+        return _name_or_json(text)
     pairs = [part.partition("=") for part in text.split(",") if part.strip()]
     if not all(sign for _, sign, _ in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} should look like name=value,name=value")
@@ -110,6 +117,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--samples-per-second", type=float, metavar="X", help="of one worker, with --profile")
     where.add_argument(
         "--straggler",
+        "--stragglers",
         type=_pairs,
         action="append",
         metavar="SPEC",

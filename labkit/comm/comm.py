@@ -16,7 +16,7 @@ from labkit.errors import check_choice
 class Comm(Channel):
     """What every rank is handed. All workers of a group must make the same collective calls, in order."""
 
-    _key = ""
+    _key = _terms = ""
 
     def allreduce(self, x: Array, algorithm: str | Algorithm = "auto") -> None:
         """Replace `x` with its sum over all ranks. `algorithm` is a name or a function of (comm, x)."""
@@ -100,10 +100,10 @@ class Comm(Channel):
         return split(x.reshape(-1), self.size)
 
 
-def about(comm: Comm, key: str) -> Comm:
-    """The same group, with collectives that name `key`, so that two keys cannot be summed by mistake."""
+def about(comm: Comm, key: str, terms: str = "") -> Comm:
+    """The same group, with collectives that name `key`, and any other `terms` that ranks must share."""
     view = copy.copy(comm)
-    view._key = key
+    view._key, view._terms = key, terms
     return view
 
 
@@ -118,7 +118,7 @@ def collective(comm: Comm, name: str, x: Array, details: str = "", ring: bool = 
     channel = copy.copy(comm)
     channel._space += "!"
     arguments = "" if x is NOTHING else f"{x.size} {_dtype_name(x.dtype)} values{details}"
-    channel._operation = f"{name}({arguments})" + (f" for key {comm._key}" if comm._key else "")
+    channel._operation = f"{name}({arguments})" + (f" for key {comm._key}{comm._terms}" if comm._key else "")
     with comm.work(name, nbytes=x.nbytes, key=comm._key):
         if not ring and comm.size > 1:
             channel.isend(NOTHING, (comm.rank + 1) % comm.size)

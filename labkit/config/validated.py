@@ -13,6 +13,8 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+_ALIASES = {"learning_rate": "lr", "weight_decay": "wd", "num_workers": "workers", "data": "dataset"}
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
@@ -23,7 +25,10 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
 class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    def __init__(self, /, **settings: Any):
+    def __init__(self, /, *unnamed: Any, **settings: Any):
+        if unnamed:
+            names = ", ".join(f"{name}=" for name in list(type(self).model_fields)[:3])
+            raise ConfigError(f"{type(self).__name__} takes its arguments by name: {names} and so on.")
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -36,7 +41,7 @@ class Validated(BaseModel):
             return str(cause)
         name = error["loc"][0]
         if error["type"] == "extra_forbidden":
-            return f"There is no setting {name!r}.{did_you_mean(name, cls.model_fields)}"
+            return f"There is no setting {name!r}.{did_you_mean(_ALIASES.get(name, name), cls.model_fields)}"
         if error["type"] == "missing":
             return f"{cls.__name__} needs {name}=."
         reason = str(cause or error["msg"].replace("Input", "it", 1))

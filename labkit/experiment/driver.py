@@ -109,19 +109,21 @@ class Driver:
         self._abort = True
 
     def _drive(self, cluster: Any, after: "Driver | None") -> None:
-        facts, status, error = self._record.facts, "failed", None
+        facts, status, error, note = self._record.facts, "failed", None, ""
         try:
             if after:
                 after.stop()
                 after.ended.wait()
             results = self._follow(_execute(self._job, self._record, cluster))
             status = "stopped" if results is None else self._conclude(results)
+            if results is None and facts.status == "running":
+                note = "aborted within a step, so it has no final weights"
         except RunError as failure:
             error = failure.to_json()
         except BaseException as failure:
             error = RunError(f"The run failed with {failure!r}.", traceback=traceback.format_exc()).to_json()
         finally:
-            facts.error, facts.note = error, ""
+            facts.error, facts.note = error, note
             self._record.end()
             self._save(status=status)
             self._job.data, self._job.program = None, b""

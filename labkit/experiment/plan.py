@@ -101,7 +101,9 @@ def _blueprint(model: Any) -> Blueprint:
     if not isinstance(model, str):
         raise ConfigError(f"model={model!r:.80} should be a name, labkit.nn.mlp(...) or a labkit.Profile.")
     if model in IMAGENET_MODELS:
-        raise ConfigError(f"model={model!r} can be timed but not trained: use labkit.Profile({model!r}).")
+        raise ConfigError(
+            f"{model} can be timed but not trained: use labkit.Profile({model!r}), or --profile."
+        )
     check_choice("model", model, MODELS)
     return MODELS[model]()
 

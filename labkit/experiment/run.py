@@ -154,8 +154,10 @@ class Run:
 
     def plot(self) -> "Figure":
         """Throughput, loss and accuracy over time, and a timeline of the last steps."""
-        from labkit.plots.figure import RunFigure
+        from labkit.plots.figure import RunFigure, timeline_figure
 
+        if not isinstance(self._config, Config):
+            return timeline_figure(self._record)
         return RunFigure().draw([self._record])
 
     def export_trace(self, path: _PathLike) -> Path:

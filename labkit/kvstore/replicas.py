@@ -1,7 +1,7 @@
 """The store that runs a `Strategy`: every worker holds a whole replica, and there are no servers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from labkit.comm.endpoint import Handle
 from labkit.device import Array, Shape, beside
 from labkit.kvstore.compressors import Float16
 from labkit.kvstore.store import Outcome, Store
-from labkit.kvstore.strategies import BucketOptimizer, Strategy, Zero
+from labkit.kvstore.strategies import Allreduce, BucketOptimizer, Strategy, Zero
 from labkit.kvstore.update import Update, master_of, state_bytes
 from labkit.optimizer import State
 
@@ -59,10 +59,24 @@ class ReplicaStore(Store):
         weights, compressor = replica.value, self.compressor
         if update.keeps_master(weights):  # strategies work in float32, and the built-in ones send float16
             weights, grads = master_of(weights, replica.optimizer_state), grads.astype("float32")
-            compressor = compressor or Float16()
-        optimizer = BucketOptimizer(replica.comm, update, replica.optimizer_state, replica.shapes, compressor)
+            if isinstance(self._strategy, Allreduce | Zero):
+                compressor = compressor or Float16()
+            elif update.optimizer and update.may_overflow:  # so that a strategy need not know of loss scaling
+                grads *= update.optimizer.rescale_grad
+                update = replace(update, optimizer=replace(update.optimizer, rescale_grad=1.0))
+        comm = (
+            replica.comm
+            if self.local
+            else about(replica.comm, replica.comm._key, f" with {update.optimizer}")
+        )
+        optimizer = BucketOptimizer(comm, update, replica.optimizer_state, replica.shapes, compressor)
         with np.errstate(over="ignore", invalid="ignore"):  # training looks for what these would warn of
-            self._strategy.exchange(replica.comm, weights, grads, optimizer, replica.strategy_state)
+            exchange: Callable[..., Any] = self._strategy.exchange
+            returned = exchange(comm, weights, grads, optimizer, replica.strategy_state)
+            if returned is not None and returned is not weights:
+                raise TypeError(
+                    "exchange must change the weights in place, as in weights -= ..., and not return them"
+                )
             if weights is not replica.value:
                 replica.value[...] = weights
         return Outcome(overflowed=optimizer._overflowed)

@@ -87,6 +87,12 @@ class _Server:
 
     def _update(self, shard: Shard, pushes: list[Message]) -> None:
         comm, update = self._comm, Update.from_meta(pushes[0].meta["update"])
+        for push in pushes[1:]:
+            if (theirs := Update.from_meta(push.meta["update"]).optimizer) != update.optimizer:
+                raise ValueError(
+                    f"for key {shard.key}, the optimizer of rank {pushes[0].source} is {update.optimizer}, "
+                    f"but that of rank {push.source} is {theirs}; every worker must set the same"
+                )
         current_lane().step = update.step
         wait_all(shard.lent)  # earlier replies may still be reading the value
         shard.lent.clear()

@@ -8,7 +8,14 @@ from weakref import WeakKeyDictionary
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    FuncFormatter,
+    LogLocator,
+    MaxNLocator,
+    NullLocator,
+    PercentFormatter,
+)
 from PIL import Image
 
 from labkit.plots.curves import Curves, curves
@@ -31,6 +38,13 @@ class Picture(Figure):
         pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         pixels.convert("RGB").save(file := io.BytesIO(), "png", compress_level=1)
         return file.getvalue()
+
+
+def timeline_figure(record: Record) -> Picture:
+    """For a run that has spans but no steps."""
+    figure = Picture(figsize=(11, 3), dpi=100, layout="constrained")
+    Timeline(figure.add_subplot()).draw(record)
+    return figure
 
 
 class RunFigure:
@@ -117,18 +131,24 @@ class RunFigure:
             max(min(accuracy.dataLim.y0, 0.9) - 0.03, 0) if accuracy.dataLim.y0 <= 1 else 0, 1.005
         )
         low, high = (loss.dataLim.minposy, loss.dataLim.y1) if loss.dataLim.y1 > 0 else (0.1, 1)
-        loss.set_ylim(min(low / 1.3, high / 12), max(high * 1.3, 1))
+        low, high = min(low / 1.3, high / 3), high * 1.3
+        loss.set_ylim(low, high)
+        loss.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,), numticks=6))
 
     def _mark_changes(self, record: Record) -> None:
+        speed = self._plots[0]
+        notes: list[tuple[float, dict[str, Any]]] = []  # changes too close for a label each share one
         for change in record.facts.changes[-_MOST_MARKS:]:
             for axes in self._plots:
                 self._drawn.append(
                     axes.axvline(change["time"], color="#777777", linewidth=0.8, linestyle=":")
                 )
-            speed = self._plots[0]
-            note = speed.text(
-                change["time"], 0.03, change_label(change["settings"]), fontsize=7.5, rotation=90
-            )
+            if notes and change["time"] - notes[-1][0] < 0.04 * speed.get_xlim()[1]:
+                notes[-1][1].update(change["settings"])
+            else:
+                notes.append((change["time"], dict(change["settings"])))
+        for when, settings in notes:
+            note = speed.text(when, 0.03, change_label(settings), fontsize=7.5, rotation=90)
             note.set(transform=speed.get_xaxis_transform(), horizontalalignment="right", clip_on=True)
             self._drawn.append(note)
 

@@ -15,7 +15,6 @@ PHASES = {
     "allreduce": "#CC79A7",
     "update": "#009E73",
     "validate": "#555555",
-    "other": "#999933",
 }
 _ALIKE = dict.fromkeys(
     ("reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"), "allreduce"
@@ -25,8 +24,14 @@ _ALIKE |= {"barrier": "wait", "checkpoint": "validate"}
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
 
 
-def phase_colour(phase: str) -> str:
-    return PHASES.get(_ALIKE.get(phase, phase), PHASES["other"])
+_OTHERS = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")  # for users' own phases
+
+
+def phase_colours(phases: list[str]) -> dict[str, str]:
+    """Each phase's colour, in the order of a step."""
+    known = {phase: PHASES[kind] for kind in PHASES for phase in phases if _ALIKE.get(phase, phase) == kind}
+    others = sorted(set(phases) - known.keys())
+    return known | {phase: _OTHERS[number % len(_OTHERS)] for number, phase in enumerate(others)}
 
 
 def tidy(axes: Axes, title: str) -> None:

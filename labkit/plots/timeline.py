@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from labkit.device import Array
-from labkit.plots.style import PHASES, literal, phase_colour, tidy
+from labkit.plots.style import literal, phase_colours, tidy
 from labkit.record.record import Record
 
 _STEPS_SHOWN = 3
@@ -50,7 +50,7 @@ class Timeline:
     def __init__(self, axes: Axes):
         self._axes = axes
         self._bars = PolyCollection([], linewidths=0, snap=False)  # snapped, a thin bar can vanish
-        self._phases: list[str] | None = None
+        self._phases: dict[str, str] | None = None
         self._rows: list[str] = []
         axes.add_collection(self._bars)
         axes.set_yticks([])
@@ -75,10 +75,11 @@ class Timeline:
         left, right = (spans["start"] - start) * per_second, (spans["end"] - start) * per_second
         corners: Array = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
         self._bars.set_verts(corners.transpose(2, 0, 1))
-        self._bars.set_facecolor(to_rgba_array([phase_colour(word) for word in words])[spans["phase"]])
+        colours = phase_colours([words[code] for code in np.unique(spans["phase"])])
+        self._bars.set_facecolor(to_rgba_array([colours.get(word, "none") for word in words])[spans["phase"]])
         axes.set_xlim(0, (end - start) * per_second)
         axes.set_xlabel(f"{record.facts.clock} time ({unit}), from {start:.3f} s into the run", fontsize=9)
-        self._label_phases([words[code] for code in np.unique(spans["phase"])])
+        self._label_phases(colours)
 
     def _label_rows(self, rows: list[str]) -> None:
         if rows and rows != self._rows:
@@ -89,13 +90,11 @@ class Timeline:
             self._axes.set_yticks([row + 0.5 for row in shown], [rows[row] for row in shown])
             self._axes.set_ylim(len(rows), 0)
 
-    def _label_phases(self, phases: list[str]) -> None:
-        colours = list(PHASES.values())
-        phases = sorted(phases, key=lambda phase: (colours.index(phase_colour(phase)), phase))
+    def _label_phases(self, phases: dict[str, str]) -> None:
         if phases != self._phases:
             self._phases = phases
             self._axes.legend(
-                handles=[Patch(color=phase_colour(phase), label=literal(phase)) for phase in phases],
+                handles=[Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()],
                 loc="lower right",
                 bbox_to_anchor=(1, 1),
                 ncols=max(min(len(phases), 11), 1),

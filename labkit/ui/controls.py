@@ -121,6 +121,8 @@ class Controls:
     def settings(self) -> dict[str, Any]:
         """For `launch`. A control that does not apply leaves its setting at the default."""
         settings = {name: value for name, value in self._given.items() if name not in self.widgets}
+        if self["clock"] == "virtual":
+            settings = {name: x for name, x in settings.items() if name not in ("device", "transport")}
         settings |= {name: self[name] for name in _PLAIN if not self.widgets[name].disabled}
         settings |= {"model": self._model(), "dataset": self["dataset"], "stragglers": self.stragglers()}
         settings["max_seconds"] = self["max_seconds"] or None

@@ -133,3 +133,19 @@ def test_calibrate_returns_a_curve_that_can_be_trained_on():
     assert list(seconds) == sorted(seconds)
     assert eval(repr(cluster)) == cluster
     assert labkit.train(steps=3, cluster=cluster).clock == "virtual"
+
+
+def test_a_strategy_sees_true_gradients_in_float16_and_must_work_in_place():
+    class ByHand(labkit.Strategy):
+        def exchange(self, comm, weights, grads, optimizer, state):
+            comm.allreduce(grads)
+            weights -= 0.1 * grads
+
+    class Returning(labkit.Strategy):
+        def exchange(self, comm, weights, grads, optimizer, state):
+            return weights - 0.1 * grads
+
+    plain = labkit.train(steps=10, lr=0.1, momentum=0)
+    assert distance(labkit.train(steps=10, kvstore=ByHand(), dtype="float16"), plain) < 0.01
+    with pytest.raises(labkit.RunError, match="must change the weights in place"):
+        labkit.train(kvstore=Returning())

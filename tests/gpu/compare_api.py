@@ -1,4 +1,4 @@
-"""Print each way in which the stand-in's calls are not the real CuPy's. It runs with the real one importable."""
+"""Print each way in which the stand-in's calls are not those of the real CuPy, which must be installed."""
 
 import importlib
 import inspect

@@ -171,7 +171,7 @@ def test_a_collective_never_sums_two_different_keys(store):
         kv.init(["a", "b"], [np.zeros(3)] * 2)
         kv.pushpull("ab"[comm.rank], np.ones(3))
 
-    with pytest.raises(labkit.RunError, match=r"for key '[ab]', but rank \d called .* for key '[ab]'"):
+    with pytest.raises(labkit.RunError, match=r"for key '[ab]'.*, but rank \d called .* for key '[ab]'"):
         simulate(main, PAIRS, servers=1)
 
 
@@ -290,3 +290,17 @@ def test_the_pieces_of_any_shard_add_up_to_it():
     for start in range(30):
         for stop in range(start, 30):
             assert sum(map(np.prod, shapes_between(shapes, start, stop))) == stop - start
+
+
+@pytest.mark.parametrize("store", ["dist_sync", "allreduce", "zero"])
+@pytest.mark.parametrize("who", [0, 1])
+def test_an_optimizer_on_only_some_ranks_is_an_error(store, who):
+    def main(comm):
+        kv = create(store, comm)
+        kv.init(0, np.zeros(3))
+        if comm.rank == who:
+            kv.set_optimizer(sgd())
+        kv.pushpull(0, np.ones(3))
+
+    with pytest.raises(labkit.RunError, match=r"SGD.*None|None.*SGD"):
+        simulate(main, servers=1)

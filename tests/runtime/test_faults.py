@@ -127,6 +127,11 @@ WITHOUT_LINUX = """
 import os
 for name in ("memfd_create", "sched_getaffinity", "posix_fallocate"):
     vars(os).pop(name, None)
+
+def without_proc(path, *args, opener=os.open, **options):
+    return opener("/nowhere" if str(path).startswith("/proc/") else path, *args, **options)
+
+os.open = without_proc
 """
 
 
@@ -149,7 +154,7 @@ print(labkit.launch(max_seconds=100).path)  # and left running
     assert caller.returncode == 0
     assert "finished" in summary
     assert "over tcp" in summary
-    assert refusal == 'transport="shm" needs Linux. Use "auto" or "tcp".'
+    assert refusal == 'transport="shm" needs Linux, with /proc. Use "auto" or "tcp".'
     assert distance(labkit.load(path), labkit.train(model="mlp-wide", steps=5)) == 0
     assert labkit.load(unfinished).status == "stopped"
 

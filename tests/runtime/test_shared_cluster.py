@@ -1,10 +1,13 @@
 """A `dask scheduler` that several people launch on."""
 
+import shutil
+import subprocess
 import threading
 
+import dask
 import numpy as np
 import pytest
-from helpers import assert_clean, distance, leftovers, more_steps, python, until
+from helpers import ROOT, assert_clean, distance, leftovers, more_steps, python, until
 from hosts import Cluster
 
 import labkit
@@ -167,24 +170,18 @@ def test_losing_the_scheduler_fails_the_run():
     assert labkit.train(steps=2).status == "finished"
 
 
-def test_tls_covers_the_gradients_too(tmp_path):
-    from distributed import Security
-
-    made, files = Security.temporary(), {}
-    for name, content in (
-        ("ca-file", made.tls_ca_file),
-        ("cert", made.tls_client_cert),
-        ("key", made.tls_client_key),
-    ):
-        (files.setdefault(name, tmp_path / name)).write_text(content)
-
+@pytest.mark.skipif(not (shutil.which("sh") and shutil.which("openssl")), reason="needs sh and openssl")
+def test_the_tls_recipe_covers_the_gradients_too(tmp_path, monkeypatch):
     def main(comm):
         comm.allreduce(x := np.ones(10**6))
         return set(x), [link._socket.version()[:5] for link in comm._endpoint._links.values()]
 
-    options = [f"--tls-{name}={file}" for name, file in files.items()]
-    with Cluster(options=options, scheme="tls", security=made) as cluster:
-        cluster.add_worker(), cluster.add_worker()
-        results = labkit.spmd(main, cluster=cluster.client, transport="tcp")
-        assert_clean(cluster.client)
+    subprocess.run(["sh", ROOT / "env" / "tls.sh", tmp_path], check=True)
+    tls = dask.config.collect([tmp_path], env={})["distributed"]["comm"]["tls"]
+    with monkeypatch.context() as patch, dask.config.set({"distributed.comm.tls": tls}):
+        patch.setenv("DASK_CONFIG", str(tmp_path))
+        with Cluster(scheme="tls") as cluster:
+            cluster.add_worker(), cluster.add_worker()
+            results = labkit.spmd(main, cluster=cluster.address, transport="tcp")
+            assert_clean(cluster.client)
     assert results == [({2}, ["TLSv1"])] * 2

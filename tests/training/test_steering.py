@@ -61,7 +61,7 @@ def test_stop_becomes_an_abort_if_a_step_never_ends():
     run = labkit.launch(stragglers=[labkit.Straggler(delay=1000)])
     until(lambda: len(run.spans))
     run.stop()
-    assert run.wait(30).status == "stopped"
+    assert "stopped: aborted within a step, so it has no final weights" in repr(run.wait(30))
     assert_clean()
 
 

@@ -33,6 +33,7 @@ def test_a_straggler_holds_back_sync_but_not_the_other_async_workers():
     others_done = free.steps.query("rank > 0").end.max()
     assert (free.steps.query("rank == 0").end < others_done).sum() < 6
     assert free.steps.staleness.max() > 0
+    assert "before the first worker finished" in repr(free)
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 3])

@@ -4,9 +4,11 @@ Shared slabs are Linux's anonymous memory files. They have no name to leave behi
 killed, and a small /dev/shm does not limit them. Elsewhere ranks on one host talk over TCP.
 """
 
+import ctypes
 import math
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -19,14 +21,24 @@ from numpy.typing import DTypeLike
 
 from labkit.device import Array, Shape
 
+_CLOSE_ON_EXEC = 1
 _FIRST_SLAB = 64 << 20  # bytes; a page takes no memory until it is touched
+
+
+def _memory_file() -> int:
+    """Through libc, as Pythons built for old systems, conda's among them, lack `os.memfd_create`."""
+    if sys.platform != "linux":
+        raise OSError("memory files are Linux's")
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"labkit", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 @cache
 def sharing_domain() -> str | None:
     """A name common to all processes that can map each other's slabs; None if this one cannot share."""
     try:
-        file = os.memfd_create("labkit")  # type: ignore[attr-defined, unused-ignore]
+        file = _memory_file()
         try:
             os.close(os.open(f"/proc/{os.getpid()}/fd/{file}", os.O_RDONLY))
         finally:
@@ -87,7 +99,7 @@ class Arena:
         if slab is None:
             length, file = max(size, _FIRST_SLAB, sum(slab.used for slab in self._slabs) // 2), -1
             if self._shared:
-                file = os.memfd_create("labkit")  # type: ignore[attr-defined, unused-ignore]
+                file = _memory_file()
                 os.ftruncate(file, length)
             memory = mmap.mmap(file, length)
             slab = _Slab(memory, file, np.frombuffer(memory, "uint8").ctypes.data)

@@ -70,7 +70,7 @@ def embedded() -> Embedded:
 def check_local(deployment: Deployment) -> None:
     """Refuse what this machine cannot do."""
     if deployment.transport == "shm" and sharing_domain() is None:
-        raise ConfigError('transport="shm" needs Linux. Use "auto" or "tcp".')
+        raise ConfigError('transport="shm" needs Linux, with /proc. Use "auto" or "tcp".')
     if deployment.transport == "mpi":
         raise ConfigError('transport="mpi" needs a cluster that dask-mpi has started; see docs/clusters.md.')
     if (deployment.device == "gpu" or deployment.transport == "nccl") and not gpus():

@@ -1,0 +1,51 @@
+"""What the dashboard holds and draws must not grow with use. benchmarks/dashboard.py has the times."""
+
+import gc
+import threading
+
+import psutil
+from helpers import assert_clean, until
+
+import labkit
+from labkit.record.record import Record
+
+TINY = {"model": labkit.nn.mlp(hidden=4), "batch_size": 4}
+
+
+def artists(lab):
+    until(lambda: "labkit-lab" not in [thread.name for thread in threading.enumerate()])
+    figure = lab._figure.figure
+    return len(figure.findobj()), len(figure.axes[-1].collections[0].get_paths())
+
+
+def test_fifty_runs_in_one_dashboard():
+    lab, seen = labkit.Lab(steps=8, **TINY), {}
+    for number in range(1, 51):
+        lab.start().wait()
+        if number in (10, 50):
+            drawn, _ = artists(lab)
+            gc.collect()
+            records = sum(type(each) is Record for each in gc.get_objects())
+            process = psutil.Process()
+            seen[number] = drawn, records, process.num_threads(), len(process.net_connections())
+    assert all(late <= 1.2 * early + 2 for early, late in zip(seen[10], seen[50], strict=True)), seen
+    assert [len(run.steps) for run in lab.runs] == [16] * 50
+    assert_clean()
+
+
+def test_one_run_of_100_000_steps():
+    lab = labkit.Lab(steps=100_000, workers=1, kvstore="allreduce", **TINY)
+    run, held = lab.start(), []
+    until(
+        lambda: (
+            held.append(len(run._record.columns("spans")["end"])) or run.status not in ("queued", "running")
+        ),
+        170,
+    )
+    spans = run.wait().spans
+    assert len(spans) > 700_000
+    assert max(held) < 0.75 * len(spans)
+    assert held[-1] <= 300_000
+    assert spans.query("phase == 'data'").step.tolist() == list(range(100_000))  # nothing is lost
+    assert artists(lab)[1] < 60
+    assert all(len(line.get_xdata()) <= 480 for axes in lab._figure.figure.axes for line in axes.lines)
