@@ -23,6 +23,10 @@ def _fraction_or_dataset(text: str) -> float | str:
         return text
 
 
+def _name_or_position(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
 def _name_or_json(text: str) -> Any:
     try:
         return json.loads(text) if text.lstrip().startswith("{") else text
@@ -47,6 +51,7 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
     "what to train": {
         "model": (str, "a built-in model (mlp)"),
         "dataset": (str, "a name or a path (digits)"),
+        "label": (_name_or_position, "the column of a table that has the labels"),
         "validation": (_fraction_or_dataset, "a fraction to hold out, or a dataset"),
         "epochs": (int, "(20)"),
         "steps": (int, "of each worker; replaces the default epochs"),
@@ -93,6 +98,7 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
     },
 }
 _SWITCHES = {
+    "scale_features": "bring large features to a size that trains (on)",
     "overlap": "send gradients during backward (on)",
     "priority": "send the first layers first, in slices (off)",
     "colocate": "put servers with the workers (only if there is no room apart)",
@@ -111,8 +117,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             groups[title].add_argument(*spellings(name), dest=name, type=kind, help=text, metavar=metavar)
     what, _, exchange, where = groups.values()
     for name, text in _SWITCHES.items():
-        group = where if name == "colocate" else exchange
-        group.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=text)
+        group = {"colocate": where, "scale_features": what}.get(name, exchange)
+        group.add_argument(*spellings(name), action=argparse.BooleanOptionalAction, help=text)
     what.add_argument("--profile", action="store_true", help="time the model's sizes, with no real gradients")
     what.add_argument("--samples-per-second", type=float, metavar="X", help="of one worker, with --profile")
     where.add_argument(

@@ -75,7 +75,10 @@ class Config(Deployment):
     """The settings of a training run."""
 
     model: Any = "mlp"
+    loss: Any = None
     dataset: Any = "digits"
+    label: str | int | None = None
+    scale_features: bool = True
     validation: Any = None
     top_k: Count = 5
 

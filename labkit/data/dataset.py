@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.data.lazy import LazyArray
 from labkit.device import Array, Shape
 from labkit.errors import ConfigError, DataError
 
@@ -28,22 +29,35 @@ class Samples:
 
     @classmethod
     def checked(cls, source: str, x: Any, y: Any) -> "Samples":
+        lazy = isinstance(x, LazyArray)
         try:
-            x, y = np.asarray(x), np.asarray(y)
-            x = x if x.dtype == np.uint8 else _as_float32(x)
+            x, y = x if lazy else np.asarray(x), np.asarray(y)
+            x = x if lazy or x.dtype == np.uint8 else _as_float32(x)
         except (TypeError, ValueError) as error:
             raise DataError(f"{source}: the features are not a table of numbers ({error}).") from None
-        x = x[:, None] if x.ndim == 1 else x
-        y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+        x = x[:, None] if len(x.shape) == 1 and not lazy else x
+        if not (x.shape and y.shape and len(x) == len(y) and all(x.shape)):
+            raise DataError(
+                f"{source}: there are {len(y) if y.shape else 1} labels for features of shape {x.shape}."
+            )
+        if not (
+            lazy or x.dtype == np.uint8 or (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all()
+        ):
+            raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
+        return cls(source, x, y)
+
+    def as_classes(self) -> "Samples":
+        y = self.y[:, 0] if self.y.shape[1:] == (1,) else self.y
         if y.ndim != 1:
             raise DataError(
-                f"{source}: labels have shape {y.shape}; give one a sample (one-hot: use argmax)."
+                f"{self.source}: labels have shape {y.shape}; give one a sample (one-hot: use argmax)."
             )
-        if x.ndim == 0 or len(x) != len(y) or not x.size:
-            raise DataError(f"{source}: there are {len(y)} labels for features of shape {x.shape}.")
-        if x.dtype != np.uint8 and not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
-            raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
-        return cls(source, x, _checked_labels(source, y))
+        return Samples(self.source, self.x, _checked_labels(self.source, y))
+
+    def as_numbers(self) -> "Samples":
+        if self.y.dtype.kind not in "biuf" or not np.isfinite(self.y).all():
+            raise DataError(f"{self.source}: this loss needs targets that are all finite numbers.")
+        return Samples(self.source, self.x, self.y.astype("float32"))
 
 
 def _as_float32(x: Array) -> Array:
@@ -65,7 +79,10 @@ def _checked_labels(source: str, y: Array) -> Array:
     if y.dtype.kind == "f":
         if not (whole := np.isfinite(y) & (y == np.round(y))).all():
             row = whole.argmin()
-            raise DataError(f"{source}: sample {row} has the label {y[row]}, which is no class.")
+            raise DataError(
+                f"{source}: sample {row} has the label {y[row]}, which is no class. "
+                "To predict numbers, give a PyTorch model and loss=."
+            )
         y = y.astype("int64")
     return y
 
@@ -83,7 +100,7 @@ class Split:
         return len(self.y)
 
     def batch(self, rows: Array | slice) -> tuple[Array, Array]:
-        x = self.x[rows].astype("float32")
+        x = np.asarray(self.x[rows]).astype("float32")
         x -= self.shift
         x *= self.scale
         return x, self.y[rows]
@@ -93,7 +110,7 @@ class Split:
 class Dataset:
     train: Split
     validation: Split | None
-    classes: list[Any]  # the labels, in the order of the model's outputs
+    classes: list[Any]  # the labels, in the order of the model's outputs; none if they are numbers to predict
     scaling: str
 
     @property
@@ -101,9 +118,13 @@ class Dataset:
         return self.train.x.shape[1:]
 
     @classmethod
-    def of(cls, train: Samples, validation: Samples | float) -> "Dataset":
+    def of(cls, train: Samples, validation: Samples | float, numbers: bool, scale: bool) -> "Dataset":
         """A fraction as `validation` holds out that much of `train`, the same samples whatever the seed."""
-        if not isinstance(validation, Samples):
+        convert = Samples.as_numbers if numbers else Samples.as_classes
+        train = convert(train)
+        if isinstance(validation, Samples):
+            validation = convert(validation)
+        else:
             held = round(len(train) * validation)
             if validation and not 0 < held < len(train):
                 raise ConfigError(f"validation={validation} cannot divide {len(train)} samples; use 0.")
@@ -118,18 +139,23 @@ class Dataset:
             raise DataError(
                 f"{validation.source}: one of training and validation has text labels, and one not."
             )
-        classes, labels = np.unique(np.concatenate([train.y, validation.y]), return_inverse=True)
-        if len(classes) < 2:
+        labels = np.concatenate([train.y, validation.y])
+        classes, labels = (np.empty(0), labels) if numbers else np.unique(labels, return_inverse=True)
+        if len(classes) < 2 and not numbers:
             raise DataError(f"{train.source}: every sample has the same label, so there is nothing to learn.")
-        scaling, shift, scale = _scaling(train.x)
-        held_out = Split(validation.x, labels[len(train) :], shift, scale) if len(validation) else None
-        return cls(Split(train.x, labels[: len(train)], shift, scale), held_out, classes.tolist(), scaling)
+        scaling, shift, factor = _scaling(train.x) if scale else ("none", np.float32(0), np.float32(1))
+        held_out = Split(validation.x, labels[len(train) :], shift, factor) if len(validation) else None
+        return cls(Split(train.x, labels[: len(train)], shift, factor), held_out, classes.tolist(), scaling)
 
     def token(self) -> str:
         """A digest of the contents."""
         digest = hashlib.sha256()
         for split in filter(None, (self.train, self.validation)):
-            for array in map(np.ascontiguousarray, (split.x, split.y, split.shift, split.scale)):
+            x = split.x
+            if isinstance(x, LazyArray):
+                digest.update(f"{x.identity}{x.shape}".encode())
+                x = x.rows
+            for array in map(np.ascontiguousarray, (x, split.y, split.shift, split.scale)):
                 digest.update(f"{array.shape}{array.dtype}".encode())
                 digest.update(array.data)
         return digest.hexdigest()
@@ -150,6 +176,8 @@ class Dataset:
 def _scaling(x: Array) -> tuple[str, Array, Array]:
     """Bytes go to 0..1. Other features stay as they are if they are modest, else they are standardised."""
     zero, one = np.float32(0), np.float32(1)
+    if isinstance(x, LazyArray):
+        return "divided by 255", zero, one / 255
     if x.dtype == np.uint8:
         return "divided by the largest value", zero, one / max(x.max(), 1)
     if max(x.max(), -x.min()) <= _MODEST:

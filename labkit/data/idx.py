@@ -56,15 +56,28 @@ def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
     return found
 
 
+def _paired(images: Path, labels: Path) -> Samples:
+    x = read_idx(images)
+    return Samples.checked(f"{images} with {labels.name}", x[:, None] if x.ndim == 3 else x, read_idx(labels))
+
+
+def read_idx_file(file: Path) -> Samples | None:
+    """One file of a pair, with its partner beside it. None if it is not named as such files are."""
+    if not (match := _NAME.search(file.name)):
+        return None
+    files, part = idx_files(file.parent), "train" if match[1].lower() == "train" else "test"
+    if not {(part, "images"), (part, "labels")} <= files.keys():
+        raise DataError(f"{file} needs both its images and its labels in the same folder.")
+    return _paired(files[part, "images"], files[part, "labels"])
+
+
 def read_idx_folder(folder: Path) -> tuple[Samples, Samples | None]:
     """The training part, and the test part if there is one. A lone test part counts as the whole."""
     files, parts = idx_files(folder), []
     for part in ("train", "test"):
         images, labels = files.get((part, "images")), files.get((part, "labels"))
         if images and labels:
-            parts.append(Samples.checked(f"{images} with {labels.name}", read_idx(images), read_idx(labels)))
+            parts.append(_paired(images, labels))
         elif lone := images or labels:
             raise DataError(f"{lone} has no file of {'labels' if images else 'images'} beside it.")
-    if not parts:
-        raise DataError(f"{folder} has no IDX files named like train-images-idx3-ubyte.gz.")
     return parts[0], parts[1] if len(parts) > 1 else None

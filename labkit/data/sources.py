@@ -1,18 +1,28 @@
 """From the `dataset` and `validation` settings to a `Dataset`."""
 
 import os
+import secrets
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from labkit.data.archives import cifar_files, read_cifar, read_npz
 from labkit.data.dataset import Dataset, Samples
-from labkit.data.idx import read_idx_folder
+from labkit.data.downloads import PUBLISHED, locate
+from labkit.data.idx import idx_files, read_idx_file, read_idx_folder
+from labkit.data.images import read_image_folder, read_recordio, visible
+from labkit.data.lazy import LazyArray
+from labkit.data.tables import read_table
+from labkit.device import Array, Shape
 from labkit.errors import ConfigError, DataError, did_you_mean
 
 _HELD_OUT = 0.2  # of a set with no test part of its own
+
+Parts = tuple[Samples, Samples | None]  # training, and testing
 
 
 def digits() -> Samples:
@@ -22,50 +32,127 @@ def digits() -> Samples:
     from the UCI Machine Learning Repository, under CC BY 4.0, as scikit-learn distributes it.
     """
     table = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), "uint8", delimiter=",")
-    return Samples("digits", table[:, :64].reshape(-1, 8, 8), table[:, 64])
+    return Samples("digits", table[:, :64].reshape(-1, 1, 8, 8), table[:, 64])
 
 
 def dummy() -> Samples:
     """Noise in the shape of MNIST, for timing. Each class has one brighter row, so the loss does fall."""
     rng = np.random.default_rng(0)
-    x, y = rng.integers(0, 128, (10_240, 28, 28), "uint8"), rng.integers(0, 10, 10_240)
-    x[np.arange(len(y)), y] += 128
+    x, y = rng.integers(0, 128, (10_240, 1, 28, 28), "uint8"), rng.integers(0, 10, 10_240)
+    x[np.arange(len(y)), 0, y] += 128
     return Samples("dummy", x, y)
 
 
-DATASETS: dict[str, Callable[[], Samples]] = {"digits": digits, "dummy": dummy}
+def _noise(shape: Shape, index: int) -> Array:
+    return np.random.default_rng(index).integers(0, 256, shape, "uint8")
 
 
-def load_dataset(dataset: Any, validation: Any = None) -> Dataset:
-    train, test = _read("dataset", dataset)
+def large_dummy(shape: Shape, classes: int) -> Parts:
+    """Noise for a large model, made as it is needed, with few enough held out to be scored quickly."""
+    x = LazyArray(partial(_noise, shape), 10_240 + 32, shape, "uint8", f"noise {shape}")
+    whole = Samples("dummy", x, np.arange(len(x)) % classes)
+    return whole[:10_240], whole[10_240:]
+
+
+_EMBEDDED: dict[str, Callable[[], Samples]] = {"digits": digits, "dummy": dummy}
+DATASETS = (*_EMBEDDED, *PUBLISHED)
+
+
+def load_dataset(
+    dataset: Any,
+    validation: Any = None,
+    label: str | int | None = None,
+    *,
+    numbers: bool | None = False,
+    scale: bool = True,
+    made_for: tuple[Shape, int] | None = None,
+) -> Dataset:
+    """With `numbers`, labels are targets to predict and not classes; with None, floats are.
+
+    `made_for` is a model's own shape of sample and number of classes, which "dummy" follows.
+    """
+    if made_for and isinstance(dataset, str) and dataset == "dummy":
+        train, test = large_dummy(*made_for)
+    else:
+        train, test = _read("dataset", dataset, label, None)
     if validation is None:
-        return Dataset.of(train, test or _HELD_OUT)
-    if isinstance(validation, Real):
-        if not 0 <= float(validation) < 1:
-            raise ConfigError(f"validation={validation} is not valid: a fraction is at least 0 and below 1.")
-        return Dataset.of(train, float(validation))
-    whole, test = _read("validation", validation)
-    return Dataset.of(train, test or whole)
+        validation = test or _HELD_OUT
+    elif not isinstance(validation, Real):
+        whole, test = _read("validation", validation, label, train.x.shape[1:])
+        validation = test or whole
+    elif not 0 <= float(validation) < 1:
+        raise ConfigError(f"validation={validation} is not valid: a fraction is at least 0 and below 1.")
+    numbers = train.y.dtype.kind == "f" if numbers is None else numbers
+    return Dataset.of(train, validation, numbers, scale and not _is_torch_dataset(dataset))
 
 
-def _read(setting: str, source: Any) -> tuple[Samples, Samples | None]:
+def _read(setting: str, source: Any, label: str | int | None, shape: Shape | None) -> Parts:
     if isinstance(source, tuple | list) and len(source) == 2:
         return Samples.checked(setting, *source), None
+    if _is_torch_dataset(source):
+        return _from_torch(setting, source), None
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise ConfigError(f"{setting} should be a name ({', '.join(DATASETS)}), a path, or a pair (X, y).")
-    if source in DATASETS:
-        return DATASETS[source](), None
-    path = Path(source).expanduser()
+        raise ConfigError(f"{setting} should be a name, a path, a pair (X, y), or a PyTorch Dataset.")
+    if source in _EMBEDDED:
+        return _EMBEDDED[source](), None
+    path = locate(source) if source in PUBLISHED else Path(source).expanduser()
     try:
-        if path.is_dir():
-            return read_idx_folder(path)
         if path.exists():
-            raise DataError(f"{path} is a file; give the folder that holds the IDX files.")
+            return _from_folder(path, shape) if path.is_dir() else _from_file(path, label, shape)
     except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+        raise DataError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     if len(path.parts) > 1 or path.suffix:
         raise DataError(f"{path} does not exist.")
     hint = did_you_mean(source, DATASETS)
-    raise ConfigError(
-        f"{setting}={str(source)!r} is neither a folder nor one of {', '.join(DATASETS)}.{hint}"
+    raise ConfigError(f"{setting}={str(source)!r} is neither a path nor one of {', '.join(DATASETS)}.{hint}")
+
+
+def _from_folder(folder: Path, shape: Shape | None) -> Parts:
+    if idx_files(folder):
+        return read_idx_folder(folder)
+    if cifar_files(folder):
+        return read_cifar(folder)
+    inside = {entry.name.lower(): entry for entry in visible(folder) if entry.is_dir()}
+    tests = [inside[name] for name in ("val", "valid", "validation", "test") if name in inside]
+    if "train" in inside and (tests or len(inside) == 1):  # and not a class of that name, beside "car"
+        train = read_image_folder(inside["train"], shape)
+        return train, read_image_folder(tests[0], train.x.shape[1:]) if tests else None
+    return read_image_folder(folder, shape), None
+
+
+def _from_file(file: Path, label: str | int | None, shape: Shape | None) -> Parts:
+    name = file.name.lower()
+    if name.endswith((".csv", ".tsv", ".txt", ".tab")):
+        return read_table(file, label), None
+    if name.endswith(".npz"):
+        return read_npz(file)
+    if name.endswith(".rec"):
+        return read_recordio(file, shape), None
+    if name.endswith((".bin", ".tar.gz", ".tgz", ".tar")):
+        return read_cifar(file)
+    if samples := read_idx_file(file):
+        return samples, None
+    raise DataError(f"{file} is of no kind that labkit reads: .csv, .tsv, .npz, .rec, IDX, or CIFAR's .bin.")
+
+
+def _is_torch_dataset(source: Any) -> bool:
+    return any(
+        kind.__name__ == "Dataset" and kind.__module__.startswith("torch") for kind in type(source).__mro__
     )
+
+
+def _features(dataset: Any, index: int) -> Array:
+    return np.asarray(dataset[index][0])
+
+
+def _from_torch(setting: str, dataset: Any) -> Samples:
+    """Workers index it afresh at every use, so that random transforms stay random."""
+    try:
+        first = np.asarray(dataset[0][0])
+        labels = np.array([np.asarray(dataset[index][1]) for index in range(len(dataset))])
+    except (TypeError, LookupError, ValueError, NotImplementedError) as error:
+        raise DataError(
+            f"{setting} needs a length, and (features, label) at each index ({error!r})."
+        ) from error
+    x = LazyArray(partial(_features, dataset), len(labels), first.shape, "float32", secrets.token_hex())
+    return Samples.checked(setting, x, labels)

@@ -15,7 +15,7 @@ from labkit.kvstore.registry import name_of
 from labkit.kvstore.server import serve
 from labkit.record.record import Record
 from labkit.record.storage import Journal, new_run_folder
-from labkit.runtime.job import Job, pack_program
+from labkit.runtime.job import Job, pack, pack_program
 from labkit.training import loop
 
 
@@ -35,13 +35,15 @@ def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, aft
     """`after` is a run to stop first, and whose Dask workers to take over, once the settings prove good."""
     plan = make_plan(settings, cluster)
     config, data = plan.config, plan.data
-    for_ranks = config.model_copy(update={"model": plan.blueprint, "dataset": None, "validation": None})
-    hollow = data is None and isinstance(cluster, VirtualCluster)
+    for_ranks = config.model_copy(
+        update={"model": plan.blueprint, "dataset": None, "validation": None, "loss": None}
+    )
+    virtual = isinstance(cluster, VirtualCluster)
     program = pack_program(
-        partial(loop.train, for_ranks, hollow, plan.checkpoint),
+        partial(loop.train, for_ranks, virtual, plan.checkpoint),
         partial(serve, compressor=make_compressor(config.compression)),
     )
-    job = Job(deployment_of(config), program, data, data.token() if data else "", pace, plan.memory)
+    job = Job(deployment_of(config), program, pack(data), data.token() if data else "", pace, plan.memory)
 
     folder = new_run_folder(config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}")
     record = new_record(config.name or folder.name, config, cluster)

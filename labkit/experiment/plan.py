@@ -18,8 +18,8 @@ from labkit.experiment.run import check_batch
 from labkit.kvstore.compressors import make_compressor
 from labkit.kvstore.registry import check_pairing, kind_of, name_of
 from labkit.nn.model import Blueprint, LayerInfo
-from labkit.nn.profile import Profile
-from labkit.nn.zoo import IMAGENET_MODELS, MODELS
+from labkit.nn.profile import Profile, is_torch_module
+from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS, MODELS
 from labkit.optimizer import OPTIMIZERS
 from labkit.record.checkpoint import Checkpoint
 
@@ -42,14 +42,14 @@ def make_plan(settings: dict[str, Any], cluster: Any) -> Plan:
     if settings.get("resume") is not None:
         settings, old, checkpoint = inherit(settings["resume"], settings)
     config = Config.of(**_with_defaults(settings))
-    blueprint = _blueprint(config.model)
+    blueprint = _blueprint(config.model, config.loss)
     _check_exchange(config)
     check_choice("optimizer", config.optimizer, OPTIMIZERS)
     check_cluster(cluster, config)
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, cluster)
     else:
-        data = load_dataset(config.dataset, config.validation)
+        data = _load(config)
         check_batch(config, len(data.train))
     layers = blueprint.describe(*((data.shape, len(data.classes)) if data else ((), 0)))
     if old and checkpoint:
@@ -95,14 +95,29 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _blueprint(model: Any) -> Blueprint:
+def _load(config: Config) -> Dataset:
+    numbers: bool | None = False
+    if config.loss is not None:
+        from labkit.nn.pytorch import wants_numbers
+
+        numbers = wants_numbers(config.loss) or None
+    made_for = IMAGENET if isinstance(config.model, str) and config.model in IMAGENET_MODELS else None
+    options: dict[str, Any] = {"numbers": numbers, "scale": config.scale_features, "made_for": made_for}
+    return load_dataset(config.dataset, config.validation, config.label, **options)
+
+
+def _blueprint(model: Any, loss: Any) -> Blueprint:
+    if is_torch_module(model):
+        from labkit.nn.pytorch import TorchBlueprint
+
+        return TorchBlueprint(model, loss)
+    if loss is not None:
+        raise ConfigError("loss is for a PyTorch model; labkit's own use cross-entropy.")
     if isinstance(model, Blueprint):
         return model
     if not isinstance(model, str):
-        raise ConfigError(f"model={model!r:.80} should be a name, labkit.nn.mlp(...) or a labkit.Profile.")
-    if model in IMAGENET_MODELS:
         raise ConfigError(
-            f"{model} can be timed but not trained: use labkit.Profile({model!r}), or --profile."
+            f"model={model!r:.80} should be a name, a labkit.nn or PyTorch model, or a Profile."
         )
     check_choice("model", model, MODELS)
     return MODELS[model]()

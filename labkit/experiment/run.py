@@ -118,6 +118,12 @@ class Run:
         rows = [(c["step"], c["time"], *setting) for c in changes for setting in c["settings"].items()]
         return pd.DataFrame(rows, columns=["step", "time", "setting", "value"])
 
+    def state_dict(self) -> dict[str, Any]:
+        """The final weights and buffers as PyTorch tensors, for the module's `load_state_dict`."""
+        import torch
+
+        return {name: torch.from_numpy(array) for name, array in self.weights.items()}
+
     def set(self, **changes: Any) -> None:
         """Change `lr`, `batch_size`, `global_batch_size` or `stragglers` in the running job."""
         if fixed := [name for name in changes if name not in LIVE_SETTINGS]:

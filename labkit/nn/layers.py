@@ -4,7 +4,7 @@ Half-precision arrays are widened for each product and narrowed after it, as a G
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +18,12 @@ class Layer:
     kind: ClassVar[str]  # the stem of its name, as in "dense1"
     flops: float = 0.0  # of one sample's forward pass
     first = False  # no layer before it has parameters, so nobody needs its `dx`
+
+    training = True
+    entropy: tuple[int, ...] = ()  # seeds this pass's randomness
+    name = ""
+    need: Callable[[], None] | None = None  # the model's hooks, if the layer has parameters
+    ready: Callable[[], None] | None = None
 
     shapes: dict[str, Shape]  # of its parameters
     params: dict[str, Array]
@@ -38,6 +44,17 @@ class Layer:
             values = rng.standard_normal(shape, "float32") * math.sqrt(2 / math.prod(shape[1:]))
             self.params["weight"][...] = namespace(self.params["weight"]).asarray(values)
 
+    def run(self, x: Array) -> Array:
+        if self.need:
+            self.need()
+        return self.forward(x)
+
+    def run_back(self, dy: Array) -> Array:
+        dx = self.backward(dy)
+        if self.ready:
+            self.ready()
+        return dx
+
     def forward(self, x: Array) -> Array:
         raise NotImplementedError
 
@@ -50,11 +67,11 @@ def wide(x: Array) -> Array:
     return x.astype("float32") if x.dtype.itemsize == 2 else x
 
 
-def check_sizes(layer: Layer, **sizes: int) -> None:
+def check_sizes(layer: Layer, least: int = 1, **sizes: int) -> None:
     for name, size in sizes.items():
-        if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < 1:
+        if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < least:
             raise ConfigError(
-                f"{type(layer).__name__} needs {name} to be a whole number from 1 up: got {size!r}."
+                f"{type(layer).__name__} needs {name} to be a whole number from {least} up: got {size!r}."
             )
 
 
@@ -104,6 +121,28 @@ class ReLU(Layer):
 
     def backward(self, dy: Array) -> Array:
         return dy * self._passed
+
+
+@dataclass
+class Dropout(Layer):
+    """In training, zero a share `rate` of the values, and scale the rest up to keep their mean."""
+
+    kind = "dropout"
+    rate: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rate < 1:
+            raise ConfigError(f"Dropout needs a rate of at least 0 and below 1: got {self.rate!r}.")
+
+    def forward(self, x: Array) -> Array:
+        if not self.training:
+            return x
+        kept = np.random.default_rng(self.entropy).random(x.shape, "float32") >= self.rate  # on the host
+        self._mask = namespace(x).asarray(kept.astype(x.dtype) / (1 - self.rate))
+        return x * self._mask
+
+    def backward(self, dy: Array) -> Array:
+        return dy * self._mask
 
 
 def cross_entropy(scores: Array, labels: Array) -> tuple[float, Array]:

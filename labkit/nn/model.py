@@ -32,6 +32,9 @@ class Model(ABC):
 
     def __init__(self, layers: Sequence[LayerInfo], empty: Allocator, dtype: DTypeLike):
         self.layers = layers
+        self.buffers: dict[str, Array] = {}  # what it keeps that no gradient changes, such as running means
+        self.entropy: tuple[int, ...] = (0,)  # the loop sets it anew for each pass, to seed dropout
+        self.on_greenlet = False  # then a hook may switch to another rank
         self.offsets = [0, *accumulate(layer.size for layer in layers)]
         self.weights, self.grads = empty(self.offsets[-1], dtype), empty(self.offsets[-1], dtype)
         self.weights[...] = self.grads[...] = 0
@@ -62,6 +65,15 @@ class Model(ABC):
     @abstractmethod
     def predict(self, x: Array) -> Array:
         """Scores of shape (samples, classes)."""
+
+    def loss_of(self, outputs: Array, targets: Array) -> float:
+        """The summed loss of what `predict` gave. Only a model that can learn numbers needs it."""
+        raise NotImplementedError
+
+    def export(self) -> Iterator[tuple[str, Array]]:
+        """All that the user gets back, by name."""
+        yield from self._views(self.weights)
+        yield from self.buffers.items()
 
     def overflowing_layer(self, x: Array) -> str | None:
         """The name of the first layer whose output for `x` is not finite, if the model can tell."""

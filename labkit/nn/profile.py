@@ -1,6 +1,8 @@
 """A model that is only layer sizes and times, for questions about speed that need no real gradients."""
 
 import math
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +24,7 @@ class _Arguments(Validated):
 
 
 class Profile(Blueprint):
-    """A well-known model by name, or `megabytes` of float32 weights in `layers` equal layers.
+    """A model by name, a PyTorch module, or `megabytes` of float32 weights in `layers` equal layers.
 
     `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
     from its FLOPs and the virtual GPU. With a name, `megabytes` scales every layer to that total.
@@ -33,20 +35,23 @@ class Profile(Blueprint):
 
     def __init__(
         self,
-        model: str | None = None,
+        model: Any = None,
         *,
         megabytes: float | None = None,
         layers: int | None = None,
         samples_per_second: float | None = None,
+        input_shape: Sequence[int] | None = None,
     ):
         given = _Arguments(megabytes=megabytes, layers=layers, samples_per_second=samples_per_second)
-        self._arguments: dict[str, Any] = {"model": model, **dict(given)}
+        self._arguments: dict[str, Any] = {
+            "model": model if isinstance(model, str | None) else type(model).__name__,
+            **dict(given),
+        }
         self.samples_per_second = given.samples_per_second
         if model is not None:
-            check_choice("Profile: model", model, IMAGENET_MODELS)
             if layers is not None:
-                raise ConfigError(f"Profile({model!r}) has layers of its own; leave out layers=.")
-            described = IMAGENET_MODELS[model]().describe(*IMAGENET)
+                raise ConfigError("This model has layers of its own; leave out layers=.")
+            described = _measured(model, input_shape)
         elif megabytes is None or samples_per_second is None:
             raise ConfigError("A Profile needs a model's name, or both megabytes= and samples_per_second=.")
         else:
@@ -76,6 +81,21 @@ class Profile(Blueprint):
 
     def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
         return _Hollow(self._layers, empty, dtype)
+
+
+def is_torch_module(model: Any) -> bool:
+    """PyTorch is never imported just to ask."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def _measured(model: Any, shape: Sequence[int] | None) -> list[LayerInfo]:
+    if is_torch_module(model):
+        from labkit.nn.pytorch import TorchBlueprint
+
+        blueprint = TorchBlueprint(model)
+        return blueprint.describe(tuple(shape or blueprint.guess_shape()), 0)
+    check_choice("Profile: model", model, IMAGENET_MODELS)
+    return IMAGENET_MODELS[model]().describe(tuple(shape or IMAGENET[0]), IMAGENET[1])
 
 
 def _resized(layers: list[LayerInfo], parameters: float) -> list[LayerInfo]:

@@ -3,26 +3,42 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from labkit.nn.layers import Dense, Layer, ReLU
-from labkit.nn.network import Network
+from labkit.nn.layers import Dense, Dropout, Layer, ReLU
+from labkit.nn.network import Sequential
 from labkit.nn.spatial import BatchNorm, Conv, GlobalAvgPool, MaxPool, Residual
 
 
-def mlp(hidden: int | Sequence[int] = (256,)) -> Network:
+def mlp(hidden: int | Sequence[int] = (256,)) -> Sequential:
     """Dense layers of these widths with ReLUs between them, and one output for each class.
 
     >>> [(layer.name, layer.size) for layer in mlp(hidden=(32,)).describe((8, 8), classes=10)]
     [('dense1', 2080), ('dense2', 330)]
     """
     widths = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
-    return Network(_classifier(widths), f"labkit.nn.mlp(hidden={widths})")
+    return Sequential(*_classifier(widths), name=f"labkit.nn.mlp(hidden={widths})")
 
 
-def _classifier(widths: Sequence[int]) -> list[Layer]:
-    return [*(layer for width in widths for layer in (Dense(width), ReLU())), Dense()]
+def _classifier(widths: Sequence[int], dropout: bool = False) -> list[Layer]:
+    hidden = [[Dense(width), ReLU(), *[Dropout()] * dropout] for width in widths]
+    return [*(layer for layers in hidden for layer in layers), Dense()]
 
 
-def alexnet() -> Network:
+def lenet() -> Sequential:
+    """After LeCun et al. (1998), with ReLUs and max pooling, and padded so that small images fit."""
+    features = [Conv(6, 5, padding=2), ReLU(), MaxPool(), Conv(16, 5, padding=2), ReLU(), MaxPool()]
+    return Sequential(*features, *_classifier((120, 84)), name="lenet")
+
+
+def resnet20() -> Sequential:
+    """The smallest of He et al.'s networks for CIFAR, with projections as its shortcuts."""
+    layers, channels = [*_normed_conv(16, 3), ReLU()], 16
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        layers += _block(channels, width, stride=width // channels, bottleneck=False)
+        channels = width
+    return Sequential(*layers, GlobalAvgPool(), Dense(), name="resnet20")
+
+
+def alexnet() -> Sequential:
     """The single-tower form, from Krizhevsky, "One weird trick for parallelizing ..." (2014)."""
     features: list[Layer] = [
         *(Conv(64, 11, stride=4, padding=2), ReLU(), MaxPool(3, 2)),
@@ -30,20 +46,20 @@ def alexnet() -> Network:
         *(Conv(384, padding=1), ReLU(), Conv(256, padding=1), ReLU()),
         *(Conv(256, padding=1), ReLU(), MaxPool(3, 2)),
     ]
-    return Network(features + _classifier((4096, 4096)), "alexnet")
+    return Sequential(*features, *_classifier((4096, 4096), dropout=True), name="alexnet")
 
 
-def vgg16() -> Network:
+def vgg16() -> Sequential:
     """Simonyan and Zisserman (2015). Nine tenths of its weights are in its last three layers."""
     features: list[Layer] = []
     for channels, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(repeats):
             features += [Conv(channels, padding=1), ReLU()]
         features.append(MaxPool())
-    return Network(features + _classifier((4096, 4096)), "vgg16")
+    return Sequential(*features, *_classifier((4096, 4096), dropout=True), name="vgg16")
 
 
-def resnet(depth: int) -> Network:
+def resnet(depth: int) -> Sequential:
     """He et al., "Deep Residual Learning for Image Recognition" (2016)."""
     repeats = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3), 152: (3, 8, 36, 3)}[depth]
     layers = [*_normed_conv(64, 7, stride=2), ReLU(), MaxPool(3, 2, padding=1)]
@@ -53,7 +69,7 @@ def resnet(depth: int) -> Network:
             width, stride = 64 << stage, 2 if stage and not block else 1
             layers += _block(channels, width, stride, bottleneck=depth >= 50)
             channels = width * 4 if depth >= 50 else width
-    return Network([*layers, GlobalAvgPool(), Dense()], f"resnet{depth}")
+    return Sequential(*layers, GlobalAvgPool(), Dense(), name=f"resnet{depth}")
 
 
 def _block(channels: int, width: int, stride: int, bottleneck: bool) -> list[Layer]:
@@ -70,11 +86,16 @@ def _normed_conv(channels: int, kernel: int, stride: int = 1) -> list[Layer]:
     return [Conv(channels, kernel, stride, padding=kernel // 2, bias=False), BatchNorm()]
 
 
-MODELS: dict[str, Callable[[], Network]] = {"mlp": mlp, "mlp-wide": partial(mlp, (1024, 1024))}
-
 IMAGENET = (3, 224, 224), 1000  # the shape of a sample, and the number of classes
-IMAGENET_MODELS: dict[str, Callable[[], Network]] = {
+IMAGENET_MODELS: dict[str, Callable[[], Sequential]] = {
     "alexnet": alexnet,
     "vgg16": vgg16,
     **{f"resnet{depth}": partial(resnet, depth) for depth in (18, 50, 152)},
+}
+MODELS: dict[str, Callable[[], Sequential]] = {
+    "mlp": mlp,
+    "mlp-wide": partial(mlp, (1024, 1024)),
+    "lenet": lenet,
+    "resnet20": resnet20,
+    **IMAGENET_MODELS,
 }

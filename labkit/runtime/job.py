@@ -29,7 +29,7 @@ Execution = Generator[None, None, list[Any]]
 class Job:
     deployment: Deployment
     program: bytes  # from `pack_program`
-    data: Any = None  # handed to every worker
+    data: bytes | None = None  # from `pack`; its contents are handed to every worker
     data_token: str = ""  # equal for equal data, so that a cluster need not be sent it twice
     pace: float | None = None  # on the virtual clock, the most steps to play in a real second
     memory: tuple[float, float] = (0, 0)  # the least bytes that a worker needs, and a server
@@ -41,18 +41,22 @@ _packing = threading.Lock()  # cloudpickle's list of modules to send by value is
 
 
 def pack_program(worker: Callable[[Comm, Any], Any], server: Callable[[Comm], None]) -> bytes:
-    """Freeze the ranks' functions as they are now, with any code from the user's own folder."""
+    return pack((worker, server))
+
+
+def pack(value: Any) -> bytes:
+    """Freeze `value` as it is now, with any code from the user's own folder."""
     with _packing:
         registered = cloudpickle.list_registry_pickle_by_value()
         modules = [module for module in _users_modules() if module.__name__ not in registered]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            _Pickler(file := io.BytesIO()).dump((worker, server))
+            _Pickler(file := io.BytesIO()).dump(value)
             return file.getvalue()
         except Exception as error:
             raise ConfigError(
-                f"A function of this run cannot be sent to the workers ({error}). "
+                f"A function, model or dataset of this run cannot be sent to the workers ({error}). "
                 "Make such objects inside the function instead of using them from outside it."
             ) from error
         finally:

@@ -2,7 +2,7 @@
 
 Weights, optimizer state and residuals are saved by parameter name, so they outlive a change of buckets,
 servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
-Nothing random needs saving: each epoch's shuffle follows from the seed.
+Nothing random needs saving: shuffles and dropout follow from the seed and the step.
 """
 
 from collections import defaultdict
@@ -50,6 +50,7 @@ def capture(
         if residual is not None:
             place("residual", bucket, residual)
         facts["own"][bucket.key] = _flatten(own, tensors)
+    tensors |= {f"buffers/{name}": to_host(buffer) for name, buffer in model.buffers.items()}
     for kind, flat in flats.items():
         tensors |= {f"{kind}/{name}": values for name, values in model.named(flat).items()}
     return facts, tensors
@@ -76,6 +77,11 @@ def restore_state(
         if config.dtype == "float16" if slot == "master" else config.optimizer == facts["optimizer"]:
             replicas = _flats(checkpoint, model, f"optimizer/{slot}")
             slots[slot] = replicas[source] if same_layout else np.mean(list(replicas.values()), axis=0)
+    for name, buffer in model.buffers.items():
+        saved = [checkpoint.tensors[f"{each}/buffers/{name}"] for each in range(len(checkpoint.facts))]
+        buffer[...] = beside(
+            buffer, np.asarray(saved[rank] if same_layout else np.mean(saved, axis=0), buffer.dtype)
+        )
     residuals = _flats(checkpoint, model, "residual")
     if residuals and not same_layout:  # share out what was owed
         residuals = dict.fromkeys(store.pushers, sum(residuals.values()) / len(store.pushers))

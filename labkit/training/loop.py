@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import NOTHING, endpoint_of
+from labkit.comm.channel import endpoint_of
 from labkit.comm.collectives import split
 from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler, Share
-from labkit.device import Phantom, beside, to_host
+from labkit.device import Phantom, to_host
 from labkit.kvstore.compressors import make_compressor
 from labkit.kvstore.registry import kind_of
 from labkit.kvstore.server import leave
@@ -21,6 +21,7 @@ from labkit.kvstore.store import Options
 from labkit.kvstore.update import Update
 from labkit.record.checkpoint import Checkpoint, Piece
 from labkit.training import checkpoints
+from labkit.training.feed import Feed
 from labkit.training.passes import Passes
 from labkit.training.precision import LossScale, diverged, is_finite
 from labkit.training.schedule import learning_rate, optimizer_for
@@ -34,25 +35,29 @@ class Result:
     weights: dict[str, Any]  # from rank 0 only
 
 
-def train(config: Config, hollow: bool, start: Checkpoint | None, comm: Comm, data: Dataset | None) -> Result:
-    """`config.model` is a `Blueprint`. A `Profile` has no `data`, and if it is `hollow`, no memory either."""
+def train(
+    config: Config, virtual: bool, start: Checkpoint | None, comm: Comm, data: Dataset | None
+) -> Result:
+    """`config.model` is a `Blueprint`. A `Profile` has no `data`, and on the `virtual` clock no memory."""
     with np.errstate(all="ignore"):  # rather than warn of a NaN, the loop says where it is
-        result = _Worker(comm, config, hollow, start, data).run()
+        result = _Worker(comm, config, virtual, start, data).run()
     leave(comm)
     return result
 
 
 class _Worker:
     def __init__(
-        self, comm: Comm, config: Config, hollow: bool, start: Checkpoint | None, data: Dataset | None
+        self, comm: Comm, config: Config, virtual: bool, start: Checkpoint | None, data: Dataset | None
     ):
         shape, classes = (data.shape, len(data.classes)) if data else ((), 0)
         sliced = config.priority and not config.clip_norm
         options = Options(config.placement, sliced, config.max_lag, config.local_steps, config.algorithm)
         self.comm, self.data = comm, data
         self.model = config.model.build(
-            shape, classes, Phantom if hollow else comm.empty, config.dtype, config.seed
+            shape, classes, Phantom if virtual and not data else comm.empty, config.dtype, config.seed
         )
+        self.model.on_greenlet = virtual
+        self.feed = Feed(comm, data, self.model.weights)
         if start:
             checkpoints.restore_weights(start, self.model)
         self.store = kind_of(config.kvstore).open(comm, options)
@@ -90,7 +95,7 @@ class _Worker:
         if not is_finite(self.model.weights):
             diverged(self.model, self.step - 1, "a weight")
         self._end_epoch(shared=True)
-        weights = self.model.named(self.model.weights) if self.data and self.comm.rank == 0 else {}
+        weights = dict(self.model.export()) if self.data and self.comm.rank == 0 else {}
         return Result(self.steering.ended_by == "stop", {name: to_host(x) for name, x in weights.items()})
 
     def _reached_limit(self) -> bool:
@@ -105,9 +110,10 @@ class _Worker:
         rate = learning_rate(config, epochs_before, self.sampler.epochs)
         loss = 0.0
         for number, rows in enumerate(split(share.rows, config.accumulate), start=1):
-            with comm.work("data"):
-                x, labels = self.data.train.batch(rows) if self.data else (NOTHING, NOTHING)
-                batch = beside(self.model.weights, x), beside(self.model.weights, labels)
+            batch = self.feed.batch(rows)
+            if number == config.accumulate:
+                self.feed.look_ahead(self.sampler, config)
+            self.model.entropy = (config.seed, comm.rank, self.step, number)
             loss += passes.forward(batch, len(rows))
             self._settle()  # forward has needed every bucket, so this does not wait
             if self.data and not math.isfinite(loss):

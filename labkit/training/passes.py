@@ -42,7 +42,12 @@ class Passes:
                 owed = bucket.forward.for_batch(samples)
 
         with self._comm.work("forward") as work:
-            loss = self._model.forward(batch, need)
+            if samples:
+                loss = self._model.forward(batch, need)
+            else:  # an epoch's last batch can be too short to reach this worker
+                loss = 0.0
+                for bucket in self.buckets:
+                    need(bucket.first)
             work.charge(owed)
         return loss
 
@@ -92,7 +97,12 @@ class Passes:
                 then(bucket)
 
         with self._comm.work("backward") as work:
-            self._model.backward(ready, scale)
+            if samples:
+                self._model.backward(ready, scale)
+            else:
+                self._model.grads[...] = 0
+                for bucket in reversed(self.buckets):
+                    ready(bucket.first)
 
     def _hand_over(self, bucket: Bucket, update: Update, checked: bool) -> None:
         grads = bucket.grads

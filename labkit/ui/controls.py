@@ -53,7 +53,10 @@ class Controls:
         self._stragglers: tuple[Straggler, ...] | None = config.stragglers  # until a control replaces them
         straggler = config.stragglers[0] if config.stragglers else Straggler(delay=0)
         rate = 0.03 if callable(config.lr) else config.lr
-        models = [*MODELS, *(f"{name} profile" for name in IMAGENET_MODELS)]
+        models = [
+            *(name for name in MODELS if name not in IMAGENET_MODELS),
+            *(f"{name} profile" for name in IMAGENET_MODELS),
+        ]
         exponent = math.log10(rate or 1e-9)
         self.widgets: dict[str, Any] = {
             "kvstore": _choice("kvstore", STORES, config.kvstore),
@@ -178,7 +181,7 @@ def _choice(description: str, names: Iterable[str], value: Any) -> Any:
     options: dict[str, Any] = {name: name for name in names}
     if not (isinstance(value, str) and value in options):
         shown = "your arrays" if isinstance(value, tuple | list) else str(value)
-        shown = name_of(value) if shown.startswith("<") else shown
+        shown = name_of(value) if shown.startswith("<") or len(shown) > 60 else shown
         options[shown] = value = _Own(value)
     return widgets.Dropdown(options=options, value=value, description=description)
 

@@ -81,7 +81,7 @@ def test_machines_times_gpus_are_workers_summed_within_each_host(capsys):
 
 def test_every_setting_has_a_flag():
     flagged = {name for group in cli.train._SETTINGS.values() for name in group} | set(cli.train._SWITCHES)
-    assert set(Config.model_fields) - flagged == {"stragglers"}  # which is --straggler, once for each
+    assert set(Config.model_fields) - flagged == {"loss", "stragglers"}  # code, and --straggler
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_idx_files_are_read_however_they_are_named_or_zipped(folder):
     data = load_dataset(folder)
     for split, rows in (data.train, slice(20)), (data.validation, slice(20, 30)):
         x, y = split.batch(slice(None))
-        np.testing.assert_allclose(x, IMAGES[rows] / 255, rtol=1e-6)
+        np.testing.assert_allclose(x, IMAGES[rows, None] / 255, rtol=1e-6)
         np.testing.assert_array_equal(y, LABELS[rows])
 
 
@@ -43,7 +43,7 @@ def test_idx_files_are_read_however_they_are_named_or_zipped(folder):
         (idx(IMAGES[:20])[:9], "ends within its header"),
         (b"<html>Not found</html>", "not those of an IDX file"),
         (struct.pack(">HBB3I", 0, 8, 3, 2**31, 2**31, 9), "more than half this machine's memory"),
-        (idx(IMAGES[:19]), r"20 labels for features of shape \(19, 4, 5\)"),
+        (idx(IMAGES[:19]), r"20 labels for features of shape \(19, 1, 4, 5\)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -55,7 +55,7 @@ def test_a_bad_idx_file_is_named(folder, content, message):
 
 def test_digits_is_the_real_set():
     data = load_dataset("digits")
-    assert (len(data.train), len(data.validation), data.shape) == (1438, 359, (8, 8))
+    assert (len(data.train), len(data.validation), data.shape) == (1438, 359, (1, 8, 8))
     assert np.bincount([*data.train.y, *data.validation.y]).tolist() == [
         178,
         182,

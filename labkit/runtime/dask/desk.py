@@ -7,6 +7,7 @@ import asyncio
 import logging
 import math
 import os
+import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -100,7 +101,8 @@ def labkit_reserve(booking: Booking, data_token: str, dask_worker: Worker) -> tu
     return [endpoint.listener.port for endpoint in seat.endpoints], data_token in _datasets.get(name, {})
 
 
-def labkit_keep_data(data_token: str, data: Any, dask_worker: Worker) -> None:
+async def labkit_keep_data(data_token: str, packed: bytes, dask_worker: Worker) -> None:
+    data = await asyncio.to_thread(pickle.loads, packed)  # which may import PyTorch
     kept = list(_datasets.get(dask_worker.address, {}).items())
     _datasets[dask_worker.address] = dict([*kept, (data_token, data)][-_DATASETS_KEPT:])
 

@@ -1,5 +1,6 @@
 """One job on a virtual cluster, in this process."""
 
+import pickle
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ class Simulation:
         self.recorder = Recorder()
         self.results: dict[int, Any] = {}  # by address, of the ranks that have returned
         self.failure: Failure | None = None
+        self._data = job.data and pickle.loads(job.data)
         self.endpoints = [VirtualEndpoint(self, address) for address in range(len(self.topology.hosts))]
         for endpoint in self.endpoints:
             self.start(endpoint.address, partial(self._run_rank, endpoint, job))
@@ -46,4 +48,4 @@ class Simulation:
         return [Stall(wait.address, wait.peer, wait.wants, place_of(lane.gr_frame)) for lane, wait in blocked]
 
     def _run_rank(self, endpoint: VirtualEndpoint, job: Job) -> None:
-        self.results[endpoint.address] = run_rank(endpoint, job.deployment, job.program, job.data)
+        self.results[endpoint.address] = run_rank(endpoint, job.deployment, job.program, self._data)

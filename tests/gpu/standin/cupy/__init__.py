@@ -65,6 +65,9 @@ class ndarray:
     def astype(self, dtype, copy=True):
         return ndarray(_raw(self).astype(dtype, copy=copy))
 
+    def transpose(self, *axes):
+        return ndarray(_raw(self).transpose(*axes))
+
     def reshape(self, *shape):
         return ndarray(_raw(self).reshape(*shape))
 
