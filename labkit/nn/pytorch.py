@@ -9,13 +9,14 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch.utils.dlpack import from_dlpack
 
 from labkit.device import Allocator, Array, Cost, Shape, namespace, on_gpu
 from labkit.errors import ConfigError
@@ -100,7 +101,7 @@ def _trial(module: torch.nn.Module, shape: Shape) -> tuple[Counter[str], Shape]:
 
 
 def _tensor(x: Array) -> torch.Tensor:
-    return torch.from_dlpack(x) if on_gpu(x) else torch.from_numpy(x)
+    return from_dlpack(x) if on_gpu(x) else torch.from_numpy(x)
 
 
 class _TorchModel(Model):
@@ -137,7 +138,8 @@ class _TorchModel(Model):
         self._missing = [len(layer.tensors) for layer in self.layers]
         late: list[int] = []
         # On a GPU the hooks run on autograd's own thread, which must see the caller's lane.
-        self._ready: Callable[[int], Any] = partial(contextvars.copy_context().run, ready)
+        context = contextvars.copy_context()
+        self._ready: Hook = lambda position: context.run(ready, position)
         if self.on_greenlet:  # which must not be switched out while autograd holds this thread's state
             self._ready = late.append
         if self._total.requires_grad:

@@ -42,7 +42,7 @@ def test_every_collective_matches_plain_numpy(n, case):
 
     def main(comm):
         def mine():
-            return LAYOUTS[layout](values[comm.rank, ...])
+            return LAYOUTS[layout](values[comm.rank, ...].copy())
 
         found = {}
         for algorithm in ["auto", *ALGORITHMS]:

@@ -63,6 +63,6 @@ def test_every_dependency_is_pinned_and_in_the_conda_environment():
         for extra in ("test", "lint")
         for each in PROJECT["optional-dependencies"][extra]
     }
-    assert (needed | tools) - pins == set()
+    assert (needed | tools) - pins == {PROJECT["name"]}  # whose other extras the tests take
     conda = (ROOT / "environment.yml").read_text()
     assert [name for name in needed if f"  - {name}" not in conda] == []

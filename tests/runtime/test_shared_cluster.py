@@ -178,7 +178,10 @@ def test_the_tls_recipe_covers_the_gradients_too(tmp_path, monkeypatch):
 
     subprocess.run(["sh", ROOT / "env" / "tls.sh", tmp_path], check=True)
     tls = dask.config.collect([tmp_path], env={})["distributed"]["comm"]["tls"]
-    with monkeypatch.context() as patch, dask.config.set({"distributed.comm.tls": tls}):
+    with (
+        monkeypatch.context() as patch,
+        dask.config.set({f"distributed.comm.tls.{k}": v for k, v in tls.items()}),
+    ):
         patch.setenv("DASK_CONFIG", str(tmp_path))
         with Cluster(scheme="tls") as cluster:
             cluster.add_worker(), cluster.add_worker()

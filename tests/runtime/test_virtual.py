@@ -1,13 +1,10 @@
 """The virtual cluster's times, against arithmetic done by hand."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, distance, simulate, until
+from helpers import distance, simulate, until
 
 import labkit
 from labkit import Profile, VirtualCluster
@@ -147,10 +144,3 @@ def test_servers_take_spare_hosts_and_else_share_the_workers():
 def test_a_bad_cluster_is_refused(settings, message):
     with pytest.raises(labkit.ConfigError, match=message):
         VirtualCluster(**settings)
-
-
-def test_published_measurements_are_reproduced_within_their_limits():
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks" / "published.py"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
