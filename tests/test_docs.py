@@ -14,6 +14,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_as_one_script(page, tmp_path):
+    if "import torch" in page.read_text("utf-8"):
+        pytest.importorskip("torch")
     with python("\n".join(examples(page)), tmp_path) as script:
         script.communicate()
     assert script.returncode == 0
@@ -29,6 +31,10 @@ def test_links_lead_somewhere():
 def test_every_public_name_and_setting_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     classes = labkit.Run, labkit.Comm, labkit.Lab, labkit.kvstore.KVStore
-    names = [*labkit.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
+    names = [
+        *labkit.__all__,
+        *labkit.nn.__all__,
+        *(name for kind in classes for name in dir(kind) if name[0] != "_"),
+    ]
     names += [*labkit.config.settings.Config.model_fields, *labkit.VirtualCluster.model_fields]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

@@ -20,6 +20,7 @@ class Samples:
     source: str
     x: Array
     y: Array
+    columns: list[str] | None = None  # the features' names, in a table with a header
 
     def __len__(self) -> int:
         return len(self.y)
@@ -45,6 +46,16 @@ class Samples:
         ):
             raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
         return cls(source, x, y)
+
+    def in_order_of(self, other: "Samples") -> "Samples":
+        """Two tables may have the same columns in different orders."""
+        if not (self.columns and other.columns) or self.columns == other.columns:
+            return self
+        if sorted(self.columns) != sorted(set(other.columns)):
+            raise DataError(
+                f"{self.source} has the columns {self.columns}, but {other.source} {other.columns}."
+            )
+        return Samples(self.source, self.x[:, [self.columns.index(name) for name in other.columns]], self.y)
 
     def as_classes(self) -> "Samples":
         y = self.y[:, 0] if self.y.shape[1:] == (1,) else self.y

@@ -79,7 +79,7 @@ def load_dataset(
         validation = test or _HELD_OUT
     elif not isinstance(validation, Real):
         whole, test = _read("validation", validation, label, train.x.shape[1:])
-        validation = test or whole
+        validation = (test or whole).in_order_of(train)
     elif not 0 <= float(validation) < 1:
         raise ConfigError(f"validation={validation} is not valid: a fraction is at least 0 and below 1.")
     numbers = train.y.dtype.kind == "f" if numbers is None else numbers

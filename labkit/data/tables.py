@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,14 +48,17 @@ def read_table(file: Path, label: str | int | None) -> Samples:
         raise DataError(f"{file} has only labels, and no features.")
     if all(map(_is_number, set(labels))):
         values = _numbers(file, lines, [*names, name], [*columns, labels])
-        y = values[:, -1]
-        return Samples.checked(
-            str(file), values[:, :-1], y.astype("int64") if (y == np.round(y)).all() else y
-        )
-    spellings = Counter(each.casefold() for each in set(labels))
-    if twins := sorted(each for each in set(labels) if spellings[each.casefold()] > 1):
-        raise DataError(f"{file}: the labels {twins} differ only in case; spell each class one way.")
-    return Samples.checked(str(file), _numbers(file, lines, names, columns), labels)
+        x, y = values[:, :-1], values[:, -1]
+        y = y.astype("int64") if (y == np.round(y)).all() else y
+    else:
+        x, y = _numbers(file, lines, names, columns), labels
+        gists = {each: unicodedata.normalize("NFKC", each).casefold().rstrip(".") for each in set(labels)}
+        spellings = Counter(gists.values())
+        if twins := sorted(each for each, gist in gists.items() if spellings[gist] > 1):
+            raise DataError(
+                f"{file}: the labels {twins} differ only in case or form; spell each class one way."
+            )
+    return replace(Samples.checked(str(file), x, y), columns=[*map(str.casefold, names)] if header else None)
 
 
 def _rows(file: Path) -> list[Row]:

@@ -17,7 +17,7 @@ DTYPES = ["float16", "float32", "float64", "complex64", "int8", "uint16", "int32
 LAYOUTS = {
     "plain": lambda x: x.copy(),
     "fortran": np.asfortranarray,
-    "strided": lambda x: np.stack([x, x], axis=-1)[..., 0],
+    "strided": lambda x: np.stack([x, x], axis=-1, dtype=x.dtype)[..., 0],
     "reversed": lambda x: np.flip(np.flip(x).copy()),
 }
 

@@ -65,6 +65,7 @@ def test_label_picks_a_column_and_classes_may_start_at_one(tmp_path):
         ("a;y\n1,234;u\n2;v\n", "could have a decimal comma or a thousands separator"),
         ("a;y\n1,5;u\n2.5;v\n", "has a decimal comma, but '2.5'"),
         ("a,y\n1,Yes\n2,yes\n", "differ only in case"),
+        ("a,y\n1,yes\n2,yes.\n", "differ only in case or form"),
         ("", "is empty"),
     ],
 )
@@ -215,3 +216,15 @@ def test_data_reaches_each_dask_worker_once(monkeypatch):
     for _ in range(3):
         labkit.train(dataset=(x.copy(), x[:, 0] > 0.5), steps=1)
     assert calls.count("labkit_keep_data") == 2
+
+
+def test_a_validation_table_is_matched_by_column_name(tmp_path):
+    for name, text in {
+        "a": "p,q,y\n1,2,u\n3,4,v\n",
+        "b": "Q,y,p\n2,u,1\n4,v,3\n",
+        "c": "p,r,y\n1,2,u\n3,4,v\n",
+    }.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert load_dataset(tmp_path / "a.csv", tmp_path / "b.csv").validation.x.tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(labkit.DataError, match="has the columns"):
+        load_dataset(tmp_path / "a.csv", tmp_path / "c.csv")

@@ -151,3 +151,23 @@ def test_the_stand_in_offers_only_what_the_real_cupy_does():
     ).splitlines()
     assert lines[:-1] == []
     assert lines[-1].startswith("compared with CuPy")
+
+
+def test_convolutional_layers_give_the_cpus_weights(on_gpus):
+    nn = labkit.nn
+    block = nn.Residual([nn.Conv(4, padding=1), nn.BatchNorm()])
+    model = nn.Sequential(
+        nn.Conv(4), block, nn.ReLU(), nn.MaxPool(3, 2, 1), nn.Dropout(), nn.GlobalAvgPool(), nn.Dense()
+    )
+    run = labkit.train(resume=labkit.train(model=model, steps=2, **on_gpus), steps=4, **on_gpus)
+    assert distance(run, labkit.train(model=model, steps=4, device="cpu")) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not gpus(), reason="needs a GPU and CuPy")
+def test_a_pytorch_module_shares_cupys_memory_through_dlpack():
+    nn = pytest.importorskip("torch").nn
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 10))
+    assert (
+        distance(*(labkit.train(model=model, steps=5, bucket_mb=0, device=d) for d in ("gpu", "cpu"))) < 1e-4
+    )

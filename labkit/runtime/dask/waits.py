@@ -24,6 +24,7 @@ class Waits:
     def stalls(self) -> dict[int, Stall]:
         """What each blocked thread is waiting for, and where."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # a cycle through this frame would keep every thread's arrays alive
         return {
             thread: Stall(self._address, promise.peer, promise.wants, place_of(frames[thread]))
             for thread, promise in self.blocked.copy().items()
