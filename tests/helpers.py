@@ -104,6 +104,8 @@ def leftovers(client=None):
         from labkit.runtime.dask.links import Listener, Outbound
 
         found = [thread.name for thread in threading.enumerate() if thread.name.startswith("labkit-")]
+        if found:  # listing all objects while a seat clears up would itself keep them alive
+            return found
         links = [x._socket for x in gc.get_objects() if type(x) in (Listener, Outbound)]
         found += [link for link in links if link and link.fileno() >= 0]
         if psutil.LINUX:

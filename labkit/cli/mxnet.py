@@ -69,9 +69,8 @@ def translate(arguments: argparse.Namespace, settings: dict[str, Any]) -> int | 
         settings["kvstore"] = "dist_device_sync"  # MXNet always sums within a machine before it pushes
     if gpus:
         settings.setdefault("device", "gpu")
-        if (
-            arguments.virtual is None and "CUDA_VISIBLE_DEVICES" not in os.environ
-        ):  # the local cluster inherits it
+        # The local cluster inherits the choice of GPUs.
+        if arguments.virtual is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
             arguments.visible_gpus = ",".join(map(str, gpus))
     return max(len(gpus), 1)
 

@@ -30,9 +30,7 @@ class Shard:
     readers: list[Message] = field(default_factory=list)  # requests that wait for an answer
     lent: list[Handle] = field(default_factory=list)  # replies that are reading `value`
     pulled: dict[int, tuple[int, Array]] = field(default_factory=dict)  # by rank: the version, and its value
-    outcomes: dict[int, dict[str, int]] = field(
-        default_factory=dict
-    )  # of each rank's last push, or round (-1)
+    outcomes: dict[int, dict[str, int]] = field(default_factory=dict)  # of the last push by rank; -1: round
 
     @property
     def synchronous(self) -> bool:

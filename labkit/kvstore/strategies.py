@@ -95,9 +95,8 @@ class Zero(Strategy):
             return float(total[0])
 
         optimizer._update_part(weight_chunks[comm.rank], grad_chunks[comm.rank], over_ranks)
-        if (
-            narrow and optimizer._update.may_overflow
-        ):  # the model computes in float16, so that is all it needs
+        # A model that computes in float16 needs no more than that of the other ranks' chunks.
+        if narrow and optimizer._update.may_overflow:
             compressed.narrow_allgather(comm, weights, narrow, keep_own=True)
         else:
             with collective(comm, "allgather", weights, ring=True) as ring:

@@ -157,9 +157,8 @@ class _Worker:
 
     def _checkpoint(self) -> None:
         self._settle()
-        if not (
-            self.data and is_finite(self.model.weights)
-        ):  # a run that has diverged keeps its last good one
+        # A run that has diverged keeps its last good checkpoint.
+        if not (self.data and is_finite(self.model.weights)):
             return
         with self.comm.work("checkpoint"):
             facts, tensors = checkpoints.capture(

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import distance, until
+from helpers import ROOT, distance, until
 from hosts import end, free_port
 
 import labkit
@@ -113,7 +113,10 @@ PartitionName=all Nodes=ALL Default=YES
 
     until(lambda: "idle" in says("sinfo"))
     run = trained(
-        [*TRAIN, "--launcher", "slurm", "--interface", "lo"], tmp_path, SLURM_CONF=environment["SLURM_CONF"]
+        [*TRAIN, "--launcher", "slurm", "--interface", "lo"],
+        tmp_path,
+        SLURM_CONF=environment["SLURM_CONF"],
+        DASK_CONFIG=str(ROOT / "env" / "slurm.yaml"),
     )
     assert distance(run, labkit.train(steps=10)) == 0
     until(lambda: says("squeue", "--noheader") == "")

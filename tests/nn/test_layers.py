@@ -109,8 +109,8 @@ def test_batch_norm_and_dropout_give_one_score_and_resume_exactly(kvstore):
         "model": model,
         "kvstore": kvstore,
         "workers": 3,
-        "global_batch_size": 479,
-    }  # the last batch is 1
+        "global_batch_size": 479,  # an epoch's last batch is one sample
+    }
     run, replica = labkit.train(steps=10, **settings), model.build((1, 8, 8), 10, np.empty, "float32", 0)
     for name, array in replica.export():
         array[...] = run.weights[name]

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 import time
 
 import msgpack
@@ -116,7 +117,7 @@ def test_killing_the_caller_leaves_no_process_and_a_run_that_opens(tmp_path):
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGINT to send")
 def test_interrupting_the_caller_stops_the_run_and_keeps_its_weights(tmp_path):
     script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + SCRIPT
-    with python(script, tmp_path, stderr=-3) as caller:
+    with python(script, tmp_path, stderr=subprocess.DEVNULL) as caller:
         path = caller.stdout.readline().strip()
         time.sleep(0.2)
         caller.send_signal(signal.SIGINT)
