@@ -6,7 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - cuda-version=12.9
+  - cuda-version=13.0
   - cupy>=14
   - nccl
   - pip
