@@ -15,7 +15,7 @@ def print_speedometer(run: Run, every: int) -> None:
         for _ in ticks(run):
             if run._record.facts.note not in ("", note):
                 print(note := run._record.facts.note, flush=True)
-            if lines := log.new_lines(ended=run.status not in ("queued", "running")):
+            if lines := log.new_lines(ended=not run._record.facts.live):
                 print("\n".join(lines), flush=True)
     except KeyboardInterrupt:
         run._interrupt()

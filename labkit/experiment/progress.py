@@ -17,7 +17,7 @@ def ticks(run: Run) -> Iterator[None]:
     while not ended:
         with suppress(TimeoutError, RunError):
             run.wait(_REFRESH)
-        ended = run.status not in ("queued", "running")
+        ended = not run._record.facts.live
         yield
 
 

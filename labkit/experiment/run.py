@@ -205,7 +205,7 @@ def load(path: _PathLike) -> Run:
     facts = record.facts
     try:
         config = (Config if "kvstore" in facts.settings else Deployment).from_json(facts.settings)
-        abandoned = facts.status in ("queued", "running") and _has_died(facts.owner)
+        abandoned = facts.live and _has_died(facts.owner)
     except (KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{folder / 'run.json'} cannot be read: its facts are damaged ({error!r}).") from None
     if abandoned:

@@ -112,7 +112,7 @@ class RunFigure:
         return self.figure
 
     def _curves(self, record: Record) -> Curves:
-        if record.facts.status in ("queued", "running"):
+        if record.facts.live:
             return curves(record)
         if record not in self._ended:
             self._ended[record] = curves(record)

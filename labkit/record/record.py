@@ -46,6 +46,10 @@ class Facts:
     resumed: dict[str, int] = field(default_factory=dict)  # the step, and the samples seen, at the start
     error: dict[str, Any] | None = None
 
+    @property
+    def live(self) -> bool:
+        return self.status in ("queued", "running")
+
 
 class _Table:
     """Columns whose rows never move, so a view that a reader holds stays valid."""

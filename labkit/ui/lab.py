@@ -121,7 +121,7 @@ class Lab:
             warm_up(self._ranks())
 
     def _live(self) -> Run | None:
-        return self.run if self.run and self.run.status in ("queued", "running") else None
+        return self.run if self.run and self.run._record.facts.live else None
 
     def _ranks(self) -> int:
         settings = self._controls.settings()
@@ -177,7 +177,7 @@ class Lab:
         while run is self.run:
             with suppress(TimeoutError, RunError):
                 run.wait(0.1)
-            ended = run.status not in ("queued", "running")
+            ended = not run._record.facts.live
             if ended or time.monotonic() >= next_frame:
                 self._show_status()
                 if ended or len(run._record.columns("steps")["step"]):
