@@ -24,6 +24,11 @@ TABLES: dict[str, dict[str, str]] = {
         "rank": "i4", "step": "i8", "staleness": "i4", "time": "f8",
     },
     "metrics": {"role": "text", "rank": "i4", "step": "i8", "time": "f8", "name": "text", "value": "f8"},
+    "usage": {
+        "role": "text", "rank": "i4", "time": "f8", "cpu_seconds": "f8", "host_load": "f4",
+        "memory": "i8", "gpu_load": "f4", "gpu_memory": "i8",
+    },
+    "replicas": {"rank": "i4", "step": "i8", "identical": "i1", "value": "f4"},
 }  # fmt: skip
 
 Columns = dict[str, Any]  # column name -> one-dimensional array

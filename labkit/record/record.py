@@ -20,6 +20,8 @@ _ORDER = {
     "epochs": ["epoch"],
     "updates": ["server", "key", "offset", "version"],
     "metrics": ["time", "role", "rank"],
+    "usage": ["time", "role", "rank"],
+    "replicas": ["step", "rank"],
 }
 
 
@@ -45,6 +47,8 @@ class Facts:
     described: list[str] = field(default_factory=list)  # the settings that are saved only in words
     resumed: dict[str, int] = field(default_factory=dict)  # the step, and the samples seen, at the start
     error: dict[str, Any] | None = None
+    source: str = ""  # the program that wrote it, if that was not labkit
+    limits: list[str] = field(default_factory=list)  # what such a source cannot tell, in sentences
 
     @property
     def live(self) -> bool:
