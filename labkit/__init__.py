@@ -24,9 +24,11 @@ _HOMES = {
     "VirtualCluster": "config.cluster",
     "calibrate": "experiment.calibrate",
     "check": "experiment.check",
+    "compare": "experiment.compare",
     "launch": "experiment.launch",
     "load": "experiment.run",
     "spmd": "experiment.spmd",
+    "sweep": "experiment.sweep",
     "train": "experiment.launch",
 }
 _MODULES = ("kvstore", "nn", "optimizer")

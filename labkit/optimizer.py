@@ -70,9 +70,13 @@ class Optimizer:
                 self._compensate(g, w, pulled[part])
             self._rule(w, g, state["t"], *(state[slot][part] for slot in self.slots))
 
+    @classmethod
+    def passes(cls) -> int:
+        """Over memory, in an update: it reads the gradient, and reads and writes the weights and each slot."""
+        return 3 + 2 * len(cls.slots)
+
     def cost(self, weights: Array) -> Cost:
-        """Read the gradient; read and write the weights and each slot."""
-        return Cost(kernels=1, bytes=(3 + 2 * len(self.slots)) * weights.nbytes)
+        return Cost(kernels=1, bytes=self.passes() * weights.nbytes)
 
     def _decayed(self, g: Array, w: Array) -> Array:
         if self.wd:

@@ -1,28 +1,37 @@
 """A run's headline figures."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from labkit.record.events import Columns
 from labkit.record.record import Record, by_rank
 
 _WARM_UP = 10  # steps, or a quarter of a shorter run
 
 
-def throughput(record: Record) -> float:
-    """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
-    steps = record.columns("steps")
-    if not len(steps["rank"]):
-        return math.nan
-    ranks = by_rank(steps["rank"])
-    first_finish = min(steps["end"][rows[-1]] for rows in ranks)
-    total = 0.0
+def _steady(steps: Columns) -> Iterator[tuple[Any, float]]:
+    """Each worker's rows after warm-up and while all were still training, and when its warm-up ended."""
+    ranks = by_rank(steps["rank"]) if len(steps["rank"]) else []
+    first_finish = min((steps["end"][rows[-1]] for rows in ranks), default=0)
     for rows in ranks:
         rows = rows[: max(np.searchsorted(steps["start"][rows], first_finish), min(2, len(rows)))]
         skipped = min(_WARM_UP, math.ceil((len(rows) - 1) / 4))
-        since = steps["end"][rows[skipped - 1]] if skipped else steps["start"][rows[0]]
-        total += steps["samples"][rows[skipped:]].sum() / (steps["end"][rows[-1]] - since)
-    return float(total)
+        yield rows[skipped:], steps["end"][rows[skipped - 1]] if skipped else steps["start"][rows[0]]
+
+
+def steady_rows(record: Record) -> list[Any]:
+    """The rows of `steps` that `throughput` counts, a worker at a time."""
+    return [rows for rows, _ in _steady(record.columns("steps"))]
+
+
+def throughput(record: Record) -> float:
+    """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
+    steps = record.columns("steps")
+    rates = [steps["samples"][rows].sum() / (steps["end"][rows[-1]] - since) for rows, since in _steady(steps)]
+    return float(sum(rates)) if rates else math.nan
 
 
 def accuracy(record: Record) -> float:
@@ -75,7 +84,17 @@ def _together(record: Record) -> float:
 
 def _transport(record: Record) -> str:
     facts = record.facts
+    if facts.source:
+        return f"from a {facts.source}"
     if facts.clock == "virtual":
         return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
     gpus = facts.cluster.get("gpus")
     return f"{f'on {gpus[0][1]} ' if gpus else ''}over {facts.transport}"
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(0.0314), duration(2.5), duration(0.00004)
+    ('31 ms', '2.5 s', '0.04 ms')
+    """
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:{'.0f' if seconds >= 0.01 else '.2g'}} ms"

@@ -1,5 +1,6 @@
 """A cluster that exists only on the virtual clock."""
 
+from ast import literal_eval
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
@@ -72,6 +73,12 @@ class VirtualCluster(Validated):
         if "network" in changes:
             stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost", "unfairness"}
         return VirtualCluster(**{name: x for name, x in self._given().items() if name not in stale} | changes)
+
+    @classmethod
+    def _from_json(cls, saved: dict[str, Any]) -> "VirtualCluster":
+        """From a run's facts, where the keys of dicts have become text."""
+        slow = {name: {literal_eval(key): x for key, x in saved[name].items()} for name in ("slow_hosts", "slow_links")}
+        return cls(**saved | slow)
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name, value in self if name in self.model_fields_set}

@@ -31,7 +31,7 @@ def train(*, cluster: Any = None, **settings: Any) -> Run:
     return run.wait()
 
 
-def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, after: Run | None = None) -> Run:
+def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, after: Run | None = None, saved: bool = True) -> Run:
     """`after` is a run to stop first, and whose Dask workers to take over, once the settings prove good."""
     plan = make_plan(settings, cluster)
     config, data = plan.config, plan.data
@@ -45,15 +45,17 @@ def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, aft
     )
     job = Job(deployment_of(config), program, pack(data), data.token() if data else "", pace, plan.memory)
 
-    folder = new_run_folder(config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}")
-    record = new_record(config.name or folder.name, config, cluster)
+    name = config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}"
+    folder = new_run_folder(name) if saved else None
+    record = new_record(folder.name if folder and not config.name else name, config, cluster)
     record.facts.layers = [dataclasses.asdict(layer) for layer in plan.layers]
     if plan.checkpoint:
         seen = min(facts["seen"] for facts in plan.checkpoint.facts)
         record.facts.resumed = {"step": plan.checkpoint.step, "seen": seen}
     record.facts.data = data.summary() if data else {}
     previous = after._driver if after else None
-    driver = Driver(job, record, cluster, partial(_conclude, record), Journal(record, folder), previous)
+    journal = Journal(record, folder) if folder else None
+    driver = Driver(job, record, cluster, partial(_conclude, record), journal, previous)
     return Run(record, config, folder, driver)
 
 

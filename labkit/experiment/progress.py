@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from labkit.analysis import summary
 from labkit.errors import RunError
@@ -21,16 +22,19 @@ def ticks(run: Run) -> Iterator[None]:
         yield
 
 
-def show_bar(run: Run) -> None:
-    """Return when the run has ended. Where nobody is watching, as in a log file, draw nothing."""
+def progress_bar(total: int, layout: str) -> Any:
+    """Where nobody is watching, as in a log file, it draws nothing."""
     from tqdm.auto import tqdm
 
-    watched = "ipykernel" in sys.modules or sys.stderr.isatty()
-    layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
+    return tqdm(total=total, bar_format=layout, disable=not ("ipykernel" in sys.modules or sys.stderr.isatty()))
+
+
+def show_bar(run: Run) -> None:
+    """Return when the run has ended."""
     try:
-        with tqdm(total=100, bar_format=layout, disable=not watched) as bar:
+        with progress_bar(100, "{percentage:3.0f}%|{bar}| {elapsed} {desc}") as bar:
             for _ in ticks(run):
-                if watched:
+                if not bar.disable:
                     bar.n = int(100 * summary.progress(run._record))
                     bar.set_description_str(summary.headline(run._record))
     except KeyboardInterrupt:

@@ -14,12 +14,14 @@ from labkit.config.settings import LIVE_SETTINGS, Config, Deployment, to_plain
 from labkit.errors import ConfigError, DataError, RunError
 from labkit.experiment.driver import Driver
 from labkit.record.record import Record
-from labkit.record.storage import load_run, save_run
+from labkit.record.storage import is_run_folder, load_run, save_run
 from labkit.record.trace import export_trace
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from labkit.experiment.diagnosis import Diagnosis
 
 _PathLike = str | os.PathLike[str]
 
@@ -166,6 +168,24 @@ class Run:
             return timeline_figure(self._record)
         return RunFigure().draw([self._record])
 
+    def diagnose(self) -> "Diagnosis":
+        """Say what limits its speed, and what removing that would gain. It works while the run goes, too."""
+        from labkit.experiment.diagnosis import Diagnosis
+
+        return Diagnosis(self._record)
+
+    def what_if(self, **changes: Any) -> "Run":
+        """Predict its speed with other settings, or a `VirtualCluster`'s. The result is a virtual run."""
+        from labkit.experiment.what_if import what_if
+
+        return what_if(self, changes)
+
+    def fixes(self) -> "pd.DataFrame":
+        """Try the usual remedies with `what_if`, and list them with the best first."""
+        from labkit.experiment.what_if import fixes
+
+        return fixes(self)
+
     def export_trace(self, path: _PathLike) -> Path:
         """Write the timeline in the Chrome trace format, for https://ui.perfetto.dev."""
         path = Path(path).expanduser()
@@ -198,9 +218,14 @@ def check_batch(config: Config, samples: int | None) -> None:
 
 
 def load(path: _PathLike) -> Run:
-    """Open a saved run, given its folder."""
+    """Open a saved run, given its folder; or PyTorch traces, MXNet profiles or a Speedometer log."""
     folder = Path(path).expanduser().absolute()
     folder = folder.parent if folder.name == "run.json" else folder
+    if folder.exists() and not is_run_folder(folder):
+        from labkit.record.outside import read_outside
+
+        record = read_outside(folder)
+        return Run(record, Config.from_json(record.facts.settings), None)
     record = load_run(folder)
     facts = record.facts
     try:

@@ -64,6 +64,14 @@ class Profile(Blueprint):
             described = _timed(described, 1 / given.samples_per_second)
         self._layers = described
 
+    @classmethod
+    def _of(cls, layers: list[LayerInfo]) -> "Profile":
+        """Of the layers that a run recorded."""
+        profile = cls.__new__(cls)
+        profile._layers, profile.samples_per_second = layers, None
+        profile._arguments = {"megabytes": round(profile.megabytes, 2), "layers": len(layers)}
+        return profile
+
     @property
     def parameters(self) -> int:
         return sum(layer.size for layer in self._layers)

@@ -1,5 +1,6 @@
 """The figure of a run: three curves above a timeline. Its artists persist, so that redrawing is cheap."""
 
+import base64
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +33,11 @@ class Picture(Figure):
     def _repr_png_(self) -> bytes:
         return self.png()
 
+    def html(self) -> str:
+        """An image that needs no file beside it."""
+        data = base64.b64encode(self.png()).decode()
+        return f'<img alt="plots" style="width: {self.get_figwidth() * 100:.0f}px; max-width: 100%" src="data:image/png;base64,{data}">'
+
     def png(self) -> bytes:
         canvas = self.canvas if isinstance(self.canvas, FigureCanvasAgg) else FigureCanvasAgg(self)
         canvas.draw()
@@ -48,7 +54,9 @@ def timeline_figure(record: Record) -> Picture:
 
 
 class RunFigure:
-    def __init__(self) -> None:
+    """Without the `timeline`, the `lower` axes are the caller's."""
+
+    def __init__(self, timeline: bool = True):
         self.figure = Picture(figsize=(11, 5), dpi=100)
         grid = self.figure.add_gridspec(
             2,
@@ -74,11 +82,14 @@ class RunFigure:
         )
         loss.set_yscale("log")
         loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
-        self._timeline = Timeline(self.figure.add_subplot(grid[1, :]))
+        self.lower = self.figure.add_subplot(grid[1, :])
+        self._timeline = Timeline(self.lower) if timeline else None
+        if not timeline:
+            self.lower.set_position(self.lower.get_position().shrunk(0.9, 1))  # room for a legend
         self._drawn: list[Artist] = []
         self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
-    def draw(self, records: Sequence[Record], during: tuple[float, float] | None = None) -> Picture:
+    def draw(self, records: Sequence[Record], during: tuple[float, float] | None = None, labels: Sequence[str] = ()) -> Picture:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()
@@ -95,10 +106,9 @@ class RunFigure:
                 for axes in self._plots[1:]:
                     style: dict[str, Any] = {"ha": "center", "color": "#777777", "transform": axes.transAxes}
                     self._drawn.append(axes.text(0.5, 0.5, "a Profile has none", **style))
-            labels = [label(record) for record in records]
             legend = self.figure.legend(
                 lines,
-                labels,
+                [literal(name) for name in labels or map(label, records)],
                 loc="upper center",
                 ncols=4,
                 frameon=False,
@@ -108,7 +118,8 @@ class RunFigure:
             )
             self._drawn.append(legend)
             self._mark_changes(records[-1])
-            self._timeline.draw(records[-1], during)
+            if self._timeline:
+                self._timeline.draw(records[-1], during)
         return self.figure
 
     def _curves(self, record: Record) -> Curves:
@@ -157,6 +168,6 @@ def label(record: Record) -> str:
     """A run's name if it was given one, else what most sets it apart."""
     settings = record.facts.settings
     if settings.get("name") or "kvstore" not in settings:
-        return literal(record.facts.name)
+        return record.facts.name
     virtual = ", virtual" if record.facts.clock == "virtual" else ""
-    return literal(f"{settings['kvstore']}, {settings['workers']} workers{virtual}")
+    return f"{settings['kvstore']}, {settings['workers']} workers{virtual}"

@@ -15,11 +15,12 @@ PHASES = {
     "allreduce": "#CC79A7",
     "update": "#009E73",
     "validate": "#555555",
+    "other": "#999999",
 }
 _ALIKE = dict.fromkeys(
     ("reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"), "allreduce"
 )
-_ALIKE |= {"barrier": "wait", "checkpoint": "validate"}
+_ALIKE |= {"barrier": "wait", "checkpoint": "validate", "pushpull": "push"}
 
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
 

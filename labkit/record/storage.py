@@ -128,6 +128,11 @@ def save_run(record: Record, folder: Path) -> None:
             draft.rename(folder)
 
 
+def is_run_folder(folder: Path) -> bool:
+    """Whether it is one, or what is left of one."""
+    return (folder / _INDEX).exists() or any(folder.glob("part-*.safetensors"))
+
+
 def load_run(folder: Path) -> Record:
     index = _read_index(folder)
     with _reading(folder / _INDEX):

@@ -28,6 +28,8 @@ from labkit.training.schedule import learning_rate, optimizer_for
 from labkit.training.steering import Steering
 from labkit.training.validation import validate
 
+_REPLICA_SAMPLE = 64  # weights
+
 
 @dataclass
 class Result:
@@ -142,11 +144,19 @@ class _Worker:
             return
         outcome, row, self._unrecorded = self.passes.settle(), self._unrecorded, None
         endpoint_of(self.comm).recorder.rows["steps"].append((*row, outcome.staleness))
+        if self.data and self.store.in_step and (row[1] + 2).bit_count() == 1:
+            self._note_replica(row[1])
         if outcome.overflowed and not self.loss_scale.can_shrink:
             diverged(self.model, row[1], "the sum of the workers' gradients")
         self.loss_scale.note(outcome.overflowed)
         if self.loss_scale.active and self.loss_scale.calm == 0:
             self.comm.log("loss_scale", self.loss_scale.value)
+
+    def _note_replica(self, step: int) -> None:
+        """A few weights, at ever rarer steps, from which a diagnosis sees whether replicas drift apart."""
+        weights, rows = self.model.weights, endpoint_of(self.comm).recorder.rows["replicas"]
+        sample = to_host(weights[:: math.ceil(weights.size / _REPLICA_SAMPLE)])
+        rows.extend([(self.comm.rank, step, self.store.identical, value) for value in sample.tolist()])
 
     def _end_epoch(self, shared: bool) -> None:
         self._settle()

@@ -18,10 +18,12 @@ import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from labkit.config.settings import Deployment
+from labkit.device import gpus
 from labkit.errors import Aborted
 from labkit.record.events import Batch, Recorder
 from labkit.runtime.dask.endpoint import Contact, SocketEndpoint
 from labkit.runtime.dask.links import Tls
+from labkit.runtime.dask.usage import Meter
 from labkit.runtime.failure import Failure, Stall
 from labkit.runtime.job import run_rank
 
@@ -82,6 +84,7 @@ class Seat:
         self._finished: set[int] = set()
         self._progress = 0
         self._begun = False
+        self._meter = Meter(None if booking.gpu is None else list(gpus())[booking.gpu])
         self._renewed = time.monotonic()
         self._released = threading.Event()
         self._once = threading.Lock()
@@ -122,9 +125,12 @@ class Seat:
     def report(self) -> Report:
         now = self.endpoints[0].time() if self._begun else 0.0
         failure, finished = self._failure, self._finished.copy()  # before the rows that led up to them
+        if self._begun:
+            usage = self._meter.sample()
+            self.recorder.rows["usage"].extend((each.role, each.rank, now, *usage) for each in self.endpoints)
         batch = self.recorder.drain()
         progress = sum(endpoint.progress for endpoint in self.endpoints)
-        active, self._progress = bool(batch.tables) or progress != self._progress, progress
+        active, self._progress = bool(batch.tables.keys() - {"usage"}) or progress != self._progress, progress
         ranks = {}
         for endpoint in self.endpoints:
             received = dict(endpoint.received)  # before the waits, which a frame counted here has ended

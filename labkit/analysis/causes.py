@@ -1,0 +1,138 @@
+"""What slows all workers alike: their input, the exchange, a server, or too few cores."""
+
+import pandas as pd
+
+from labkit.analysis import evidence
+from labkit.analysis.finding import Finding, about, gain
+from labkit.analysis.intervals import Intervals
+from labkit.analysis.stretch import Stretch
+from labkit.analysis.summary import duration
+
+_LARGE = 0.15  # of a step
+_CROWDED = 1.2  # the least speedup from more cores that is called contention
+_COMPUTING = ["forward", "backward"]
+
+
+def slow_input(stretch: Stretch) -> Finding | None:
+    if "data" not in stretch.phases:
+        return None
+    reading = stretch.phases["data"].groupby("rank").mean().quantile(0.5, "lower")
+    if reading < _LARGE * stretch.step:
+        return None
+    speedup = gain(stretch.step, reading)
+    sentence = (
+        f"Workers spend {duration(reading)} of a {duration(stretch.step)} step waiting for data; "
+        f"with their batches ready the gain is {about(speedup)}."
+    )
+    return Finding("input", speedup, sentence, phase="data")
+
+
+def slow_exchange(stretch: Stretch) -> Finding | None:
+    """Whose fault the exposed wait is: a server's work, a server's link, or the network at large."""
+    if stretch.exposed < _LARGE * stretch.step:
+        return None
+    waiting = f"Workers wait {duration(stretch.exposed)} of a {duration(stretch.step)} step"
+    if len(servers := evidence.servers(stretch)):
+        found = _server_work(stretch, servers, waiting) or _slow_link(stretch, waiting)
+        if found := found or _server_link(stretch, servers, waiting):
+            return found
+    speedup = gain(stretch.step, stretch.exposed)
+    totals = stretch.transfers.groupby("phase", observed=True)["seconds"].sum()
+    sentence = f"{waiting} for communication that no computing hides; without that wait the gain is {about(speedup)}."
+    finding = Finding("communication", speedup, sentence, phase=str(totals.idxmax()) if len(totals) else None)
+    if len(table := evidence.communication(stretch)) and table["hidden"].max() < 0.05 * stretch.exposed:
+        finding.notes.append("Almost none of it overlaps the backward pass: see overlap and bucket_mb.")
+    return finding
+
+
+def _server_work(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Finding | None:
+    server = int(servers["working"].idxmax())
+    working, others = servers["working"][server], servers["working"].drop(server)
+    if working < servers["link"].max():
+        return None
+    alone = len(others) and working > 2 * others.median()
+    speedup = gain(stretch.step, min(stretch.exposed, working - (others.median() if alone else 0)))
+    against = f" against {duration(others.median())} elsewhere" if alone else ""
+    sentence = (
+        f"{waiting}, mostly for server {server}, whose sums and updates take {duration(working)}{against}; "
+        f"fixing that gives {about(speedup)}."
+    )
+    return Finding("server", speedup, sentence, server, "update", _imbalance(servers))
+
+
+def _server_link(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Finding | None:
+    """A server's link is the bottleneck when it carries far more than a worker's host does."""
+    hosts, loads = stretch.record.facts.hosts["worker"], servers["bytes_in"] + servers["bytes_out"]
+    server = int(loads.idxmax())
+    if (ratio := loads[server] / (loads.sum() / len(set(hosts)))) <= 2.1:
+        return None
+    # Asynchronous pushes and pulls use the link's two directions at once, but a worker still waits for both.
+    left = (stretch.exposed if stretch.in_step else 2 * servers["link"][server]) / ratio
+    speedup = gain(stretch.step, max(stretch.exposed - left, 0))
+    sentence = (
+        f"{waiting} for the link of server {server}, which carries {loads[server] / 1e6:{',.0f' if loads[server] > 1e7 else '.2g'}} MB, {ratio:.1f} "
+        f"times as much as a worker's host; spreading that over {len(set(hosts))} servers gives {about(speedup)}."
+    )
+    return Finding("server", speedup, sentence, server, "push", _imbalance(servers))
+
+
+def _imbalance(servers: pd.DataFrame) -> list[str]:
+    share = servers["bytes_out"].max() / max(servers["bytes_out"].sum(), 1)
+    if share < 1.5 / len(servers):
+        return []
+    return [f"One of {len(servers)} servers holds {share:.0%} of the weights: see placement."]
+
+
+def _slow_link(stretch: Stretch, waiting: str) -> Finding | None:
+    """Pulls leave a synchronous server for all workers at once, so one that lags has a slower way."""
+    pulls = stretch.transfers[stretch.transfers["phase"] == "pull"]
+    hosts = stretch.record.facts.hosts["worker"]
+    paces = pd.Series({rank: Intervals.of(own).total / own["bytes"].sum() for rank, own in pulls.groupby("rank")})
+    if len(paces) < 3 or len(set(hosts)) < len(hosts) or not stretch.in_step:
+        return None
+    rank = int(paces.idxmax())
+    if (ratio := paces[rank] / paces.drop(rank).max()) < 1.5:
+        return None
+    speedup = gain(stretch.step, stretch.exposed * (1 - 1 / ratio))
+    sentence = (
+        f"{waiting} for communication, and rank {rank}'s transfers take {ratio:.1f} times as long as any "
+        f"other's; mending its link gives {about(speedup)}."
+    )
+    return Finding("communication", speedup, sentence, rank, "pull")
+
+
+def contention(stretch: Stretch) -> Finding | None:
+    """More busy processes than cores, on the host where that costs most. Only a measured run can have it."""
+    table = evidence.processes(stretch)
+    if "cpu" not in table:
+        return None
+    table = table.dropna(subset="cpu").reset_index().drop_duplicates("process")
+    found = [_crowding(stretch, str(host), own) for host, own in table.groupby("host")]
+    return max(filter(None, found), key=lambda finding: finding.speedup, default=None)
+
+
+def _crowding(stretch: Stretch, host: str, ranks: pd.DataFrame) -> Finding | None:
+    facts, workers = stretch.record.facts, ranks[ranks["role"] == "worker"]
+    cores, ours = facts.cluster["cores"][host], ranks["cpu"].sum()
+    foreign = max(ranks["host_load"].mean() * cores - ours, 0) if "host_load" in ranks else 0.0
+    if workers.empty or ours + foreign < 0.8 * cores:
+        return None
+    if len(ranks) > cores and ours > 0.7 * cores:
+        # With a core each, a step would take the CPU time of one worker, and of a server that it waits for.
+        serving = ranks["cpu"][ranks["role"] == "server"].max() if len(workers) < len(ranks) else 0
+        speedup = 1 / max(workers["cpu"].max() + serving * stretch.in_step, serving)
+    elif foreign > 0.5 and facts.data and not facts.cluster.get("gpus"):
+        # Computing that took longer than the CPU time it got was waiting for a core. A sleeping rank looks
+        # the same, so go by the rank that suffers least.
+        computing = stretch.phases.reindex(columns=_COMPUTING).sum(axis=1).groupby("rank").mean() / stretch.lengths
+        speedup = (computing / workers.set_index("rank")["cpu"]).min()
+    else:
+        return None
+    if not (speedup := min(speedup, (len(ranks) + foreign) / cores)) >= _CROWDED:
+        return None
+    others = f", and other programs take {foreign:.1f} of them" if foreign > 0.5 else ""
+    sentence = (
+        f"{len(ranks)} busy processes share {cores} cores on {host}{others}, so measured times include "
+        f"waiting for a core; a core each gives {about(speedup)}."
+    )
+    return Finding("contention", speedup, sentence, notes=["A virtual cluster gives every rank its own machine."])

@@ -1,0 +1,23 @@
+"""Say why a run is slow: a saved run, or another program's traces or log."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="a saved run, or PyTorch traces, MXNet profiles or a Speedometer log")
+    parser.add_argument("--fixes", action="store_true", help="also rank fixes, on the virtual cluster")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from labkit.analysis import summary
+    from labkit.experiment.run import load
+
+    run = load(arguments.path)
+    diagnosis = run.diagnose()
+    print(f"{run.name}: {summary.headline(run._record)}\n\n{diagnosis}")
+    if "phases" in diagnosis.tables:
+        print(f"\nms a step ({run.clock}):\n{(diagnosis.tables['phases'] * 1e3).round(2).to_string()}")
+    if arguments.fixes:
+        fixes = run.fixes()[["fix", "speedup", "catch"]].round(2)
+        print(f"\nPredicted on the virtual cluster:\n{fixes.to_string(index=False)}")
+    return 0

@@ -1,0 +1,108 @@
+"""Runs side by side: their curves, and the settings and phases in which they differ."""
+
+import html
+import os
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from labkit.analysis import evidence
+from labkit.analysis.summary import duration
+from labkit.errors import ConfigError
+from labkit.experiment.run import Run, load
+from labkit.plots.evidence import bars
+from labkit.plots.figure import Picture, RunFigure, label
+
+_NOTICEABLE = 0.03  # of a step
+
+
+def compare(*runs: Run | str | os.PathLike[str]) -> "Comparison":
+    """Set two or more runs, or their paths, against the first."""
+    given: Any = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
+    if len(given) < 2 or not all(isinstance(run, Run | str | os.PathLike) for run in given):
+        raise ConfigError("compare takes two or more runs, or the paths of saved ones.")
+    return Comparison([run if isinstance(run, Run) else load(run) for run in given])
+
+
+class Comparison:
+    """`settings` and `phases` have a column a run. `speedup` is the last run's throughput over the first's."""
+
+    def __init__(self, runs: list[Run]):
+        self._runs = runs
+        self._verdicts = [run.diagnose() for run in runs]
+        self._names = names = _names(runs)
+        settings = pd.DataFrame(dict(zip(names, map(_settings, runs), strict=True)), dtype=object)
+        self.settings = settings[settings.map(repr).nunique(axis=1) > 1]
+        means = [evidence.phases(verdict._stretch).mean() for verdict in self._verdicts]
+        self.phases = pd.concat(means, axis=1, keys=names).fillna(0.0)
+        self.speedup = runs[-1].throughput / runs[0].throughput
+
+    def __repr__(self) -> str:
+        return "\n".join(line for number in range(1, len(self._runs)) for line in self._against_first(number))
+
+    def _repr_html_(self) -> str:
+        lines = "<br>".join(map(html.escape, repr(self).splitlines()))
+        return f"<p>{lines}</p>{self._figure().html()}"
+
+    def plot(self) -> Figure:
+        """The runs' curves overlaid, above the time that each spends in each phase."""
+        return self._figure()
+
+    def _figure(self) -> Picture:
+        figure = RunFigure(timeline=False)
+        figure.draw([run._record for run in self._runs], labels=self._names)
+        if self.phases.empty:
+            figure.lower.set_axis_off()
+        else:
+            clocks = " and ".join(sorted({run.clock for run in self._runs}))
+            numbered = self.phases.T.set_axis([f"run {n + 1}" for n in range(len(self._runs))])
+            bars(figure.lower, numbered, "Where a worker's step goes", f"{clocks} ms a step", 1e3)
+        return figure.figure
+
+    def _against_first(self, number: int) -> list[str]:
+        first, run = self._runs[0], self._runs[number]
+        lines = [
+            f"{self._names[number]} has {run.throughput / first.throughput:.2f}x the throughput of "
+            f"{self._names[0]}: {run.throughput:,.1f} against {first.throughput:,.1f} samples/s."
+        ]
+        if run.clock != first.clock:
+            lines.append(f"Its times are {run.clock}, and the first run's are {first.clock}.")
+        pairs = self.settings.iloc[:, [0, number]].itertuples()
+        if differences := [f"{name} {new} (was {old})" for name, old, new in pairs if repr(old) != repr(new)]:
+            lines.append(f"Settings that differ: {', '.join(differences)}.")
+        old, new = self.phases.iloc[:, 0], self.phases.iloc[:, number]
+        gaps = (new - old).abs().sort_values(ascending=False)
+        if old.any() and new.any() and len(moved := gaps[gaps > _NOTICEABLE * max(old.sum(), new.sum())]):
+            changes = (f"{phase} {duration(new[phase])} (was {duration(old[phase])})" for phase in moved.index)
+            lines.append(f"Phases that differ: {', '.join(changes)}.")
+        return lines + self._rank_or_machine(number)
+
+    def _rank_or_machine(self, number: int) -> list[str]:
+        """If ranks changed places between two runs, the slowness either moved with its rank, or stayed."""
+        first, second = self._verdicts[0], self._verdicts[number]
+        if {first.bottleneck, second.bottleneck} != {"straggler"}:
+            return []
+        before, after = _places(self._runs[0]), _places(self._runs[number])
+        was, now = first.rank or 0, second.rank or 0
+        if was == now and before[was] != after[now]:
+            return [f"Rank {was} is slow on {before[was]} and on {after[now]}: the cause is in its work."]
+        if was != now and before[was] == after[now] != "":
+            return [f"Rank {was} and then rank {now} were slow on {after[now]}: the cause is that machine."]
+        return []
+
+
+def _places(run: Run) -> list[str]:
+    """Each worker's host; or its Dask worker, if they all share one."""
+    facts = run._record.facts
+    return (facts.hosts if len(set(facts.hosts["worker"])) > 1 else facts.processes or facts.hosts)["worker"]
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    facts = run._record.facts
+    hardware = facts.cluster if facts.clock == "virtual" else {"transport": facts.transport}
+    return {name: value for name, value in (facts.settings | hardware).items() if name != "name"}
+
+
+def _names(runs: list[Run]) -> list[str]:
+    return [f"run {number} ({label(run._record)})" for number, run in enumerate(runs, start=1)]

@@ -1,0 +1,119 @@
+"""A finished run as a `Profile` on a virtual cluster, so that it can be tried again with something changed."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from labkit.analysis import evidence, stragglers
+from labkit.analysis.stretch import Stretch
+from labkit.config.cluster import VirtualCluster
+from labkit.config.settings import Config
+from labkit.config.straggler import Straggler
+from labkit.device import Cost
+from labkit.errors import ConfigError
+from labkit.nn.model import LayerInfo
+from labkit.nn.profile import Profile
+from labkit.optimizer import OPTIMIZERS
+from labkit.record.record import Record
+
+# The settings that bear on a run's speed.
+_KEPT = (
+    "workers", "servers", "colocate", "rank_order", "seed", "kvstore", "placement", "max_lag", "local_steps",
+    "batch_size", "accumulate", "optimizer", "clip_norm", "overlap", "priority", "bucket_mb", "algorithm",
+    "compression", "dtype", "stragglers",
+)  # fmt: skip
+_STEPS = 16
+_INSTANT = {"gpu": "cpu", "latency": "0 us", "message_cost": "0 us", "launch_time": "0 us", "link_efficiency": 1}
+
+
+@dataclass(frozen=True)
+class Replay:
+    settings: dict[str, Any]
+    cluster: VirtualCluster
+    unfitted: Profile | None = None  # of a measured run: its model, timed by FLOPs
+
+    def at(self, bandwidth: float) -> "Replay":
+        return replace(self, cluster=self.cluster.replace(bandwidth=f"{bandwidth / 1e6:.3f} MB/s"))
+
+
+def settings_of(record: Record, config: Config) -> dict[str, Any]:
+    """As they stood at the run's end."""
+    settings = {name: getattr(config, name) for name in _KEPT} | {"steps": _STEPS}
+    for change in record.facts.changes:
+        settings |= {name: value for name, value in change["settings"].items() if name in _KEPT}
+    return settings
+
+
+def of_virtual(record: Record, config: Config) -> Replay:
+    settings = settings_of(record, config) | {"model": Profile._of(_layers(record))}
+    return Replay(settings, VirtualCluster._from_json(record.facts.cluster))
+
+
+def of_measured(stretch: Stretch, config: Config) -> Replay:
+    """Compute takes what it took the median worker. Links get the bandwidth that would explain the wait."""
+    if stretch.steps.empty or stretch.spans.empty:
+        raise ConfigError("what_if needs the times of a run's phases, and this run has none.")
+    record, settings = stretch.record, settings_of(stretch.record, config)
+    layers = _layers(record) or _buckets(stretch)
+    if record.facts.source:
+        samples = int(stretch.steps["samples"].median())
+        settings |= {"kvstore": config.kvstore or "dist_sync", "batch_size": samples, "bucket_mb": 0, "servers": 1}
+    own = stragglers.own_work(stretch).groupby("rank").mean()
+    usual, samples = own.quantile(0.5, interpolation="lower"), settings["batch_size"] * settings["accumulate"]
+    backward = usual.get("backward", 0.0)
+    forward = usual.drop(["update", "backward"], errors="ignore").sum()  # with all else that precedes backward
+    model = Profile._of(_timed(layers, forward / samples, backward / samples))
+    settings |= {"model": model, "stragglers": _stragglers(stretch)}
+
+    nbytes, workers = 4 * model.parameters, settings["workers"]
+    update = OPTIMIZERS[settings["optimizer"]].passes() * nbytes  # bytes that it streams
+    speeds: dict[str, Any] = {}
+    if len(servers := evidence.servers(stretch)):
+        streamed = (3 * nbytes + update) * workers if not stretch.in_step else 3 * nbytes * workers + update
+        speeds["server_bandwidth"] = f"{streamed / max(servers['working'].sum(), 1e-9) / 1e6:.3f} MB/s"
+        speeds["memory_bandwidth"] = "1000000 GB/s"
+    else:
+        update /= workers if settings["kvstore"] == "zero" else 1
+        speed = f"{update / max(usual['update'], 1e-9) / 1e6:.3f} MB/s"
+        speeds = {"memory_bandwidth": speed, "server_bandwidth": speed}
+    unfitted = Profile._of(layers) if any(layer.forward.flops for layer in layers) else None
+    replay = Replay(settings, VirtualCluster(**_INSTANT | speeds), unfitted)
+    return replay.at(2 * nbytes / max(stretch.exposed, stretch.step / 100))
+
+
+def _layers(record: Record) -> list[LayerInfo]:
+    return [
+        LayerInfo(layer["name"], layer["tensors"], Cost(**layer["forward"]), Cost(**layer["backward"]))
+        for layer in record.facts.layers
+    ]
+
+
+def _buckets(stretch: Stretch) -> list[LayerInfo]:
+    """A trace tells nothing of layers, so each collective of a step stands for one."""
+    transfers = stretch.transfers[stretch.transfers["row"] >= 0]
+    counts = transfers["row"].value_counts()
+    sizes = transfers[transfers["row"].isin(counts[counts == counts.quantile(0.5, "higher")].index[:1])]
+    sizes = sizes[sizes["bytes"] > 0].sort_values("start", ascending=False)["bytes"]
+    if sizes.empty:
+        raise ConfigError("what_if needs the sizes of a run's transfers, and this source does not give them.")
+    return [
+        LayerInfo(f"bucket{n}", {f"bucket{n}": (max(size // 4, 1),)}, Cost(seconds=size), Cost(seconds=size))
+        for n, size in enumerate(sizes)
+    ]
+
+
+def _timed(layers: list[LayerInfo], forward: float, backward: float) -> list[LayerInfo]:
+    """Share one sample's seconds among the layers, as their costs were shared."""
+    weights = [layer.forward.seconds or layer.forward.flops or 1e-12 for layer in layers]
+    shares = [weight / sum(weights) for weight in weights]
+    return [
+        replace(layer, forward=Cost(forward * share), backward=Cost(backward * share))
+        for layer, share in zip(layers, shares, strict=True)
+    ]
+
+
+def _stragglers(stretch: Stretch) -> list[Straggler]:
+    if not (found := stragglers.straggler(stretch)):
+        return []
+    over = stragglers.excess(stragglers.own_work(stretch)).loc[found.rank]  # type: ignore[index]
+    phase = found.phase if found.phase in ("forward", "backward", "copy", "update") else "data"
+    return [Straggler(rank=found.rank, phase=phase, delay=max(over.sum(), over[found.phase]))]

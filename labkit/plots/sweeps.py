@@ -1,0 +1,54 @@
+"""Plots of a sweep: scaling efficiency, and time to accuracy."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.ticker import NullLocator, PercentFormatter
+
+from labkit.plots.figure import Picture
+from labkit.plots.style import RUNS, literal, tidy
+
+
+def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
+    """Each series has `workers`, `throughput` and `efficiency`. Bars span the repeats."""
+    figure = Picture(figsize=(11, 3.4), layout="constrained")
+    speed, efficiency = figure.subplots(1, 2)
+    for number, (name, cells) in enumerate(series.items()):
+        style = {"color": RUNS[number % len(RUNS)], "marker": "os^D"[number % 4], "markersize": 4, "capsize": 2}
+        for axes, column in ((speed, "throughput"), (efficiency, "efficiency")):
+            y = cells.groupby("workers")[column].agg(["median", "min", "max"])
+            spread = [y["median"] - y["min"], y["max"] - y["median"]]
+            axes.errorbar(y.index, y["median"], spread, label=literal(name), **style)
+    counts = sorted({int(count) for cells in series.values() for count in cells["workers"]})
+    for axes, title in ((speed, "Throughput"), (efficiency, "Scaling efficiency")):
+        tidy(axes, title)
+        axes.set(xscale="log", xlabel="workers", ylim=(0, None))
+        axes.set_xticks(counts, map(str, counts))
+        axes.xaxis.set_minor_locator(NullLocator())
+    speed.set_ylabel(f"samples/s ({clock})")
+    efficiency.axhline(1, color="#777777", linewidth=0.8, linestyle=":")
+    efficiency.set(ylabel="of perfect scaling", ylim=(0, max(1.05, efficiency.get_ylim()[1])))
+    efficiency.yaxis.set_major_formatter(PercentFormatter(1))
+    speed.legend(frameon=False, fontsize=8.5)
+    return figure
+
+
+def accuracy_figure(series: Mapping[str, list[pd.DataFrame]], times: pd.Series, target: float, clock: str) -> Picture:
+    """Each series is its runs' `epochs` tables; `times` is when it reached the `target`, if it did."""
+    figure = Picture(figsize=(11, max(3.4, 0.25 * len(series))), layout="constrained")
+    curves, reached = figure.subplots(1, 2)
+    for number, (name, runs) in enumerate(series.items()):
+        colour = RUNS[number % len(RUNS)]
+        for epochs in runs:
+            curves.plot(epochs["time"], epochs["accuracy"], color=colour, linewidth=1.3)
+        never = pd.isna(times[name])
+        bar = reached.barh(number, 0 if never else times[name], color=colour)
+        reached.bar_label(bar, ["not reached" if never else f"{times[name]:.3g} s"], padding=3, fontsize=8.5)
+    curves.axhline(target, color="#777777", linewidth=0.8, linestyle=":")
+    curves.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    curves.set(xlabel=f"{clock} time (s)", xlim=(0, None))
+    reached.set_yticks(range(len(series)), map(literal, series))
+    reached.set(xlabel=f"{clock} time (s)", xlim=(0, 1.15 * times.fillna(0).max() or 1), ylim=(len(series) - 0.4, -0.6))
+    tidy(curves, "Validation accuracy")
+    tidy(reached, f"Time to {target:.0%}")
+    return figure
