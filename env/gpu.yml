@@ -9,6 +9,7 @@ dependencies:
   - cuda-version=13.0
   - cupy>=14
   - nccl
+  - nvidia-ml-py
   - pip
   - pip:
       - -e ..

@@ -72,7 +72,7 @@ class Optimizer:
 
     @classmethod
     def passes(cls) -> int:
-        """Over memory, in an update: it reads the gradient, and reads and writes the weights and each slot."""
+        """Over memory, in an update: it reads the gradient, and rewrites the weights and each slot."""
         return 3 + 2 * len(cls.slots)
 
     def cost(self, weights: Array) -> Cost:

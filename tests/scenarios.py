@@ -56,12 +56,16 @@ def scenario(seed):
         record = record_of(settings | planted, cluster.replace(**changes))
         # With too few servers the cause is their number, so the rerun keeps the network.
         cured = cluster.replace(**changes) if cause == "server link" else cluster
-        speedup = summary.throughput(record_of(settings, cured)) / summary.throughput(record) if planted or changes else 1
+        speedup = (
+            summary.throughput(record_of(settings, cured)) / summary.throughput(record)
+            if planted or changes
+            else 1
+        )
         if cause == "healthy" or speedup >= 1.25:
             break
     found = verdict(Stretch(record))
     said = (found.bottleneck, found.rank, found.phase)
-    text = f"{seed} {cause}: {settings | planted} {changes} {cluster.jitter} {speedup:.2f}x\n  {said} {found.sentence}"
+    text = f"{seed} {cause}: {settings | planted} {changes} {speedup:.2f}x\n  {said} {found.sentence}"
     right = said[: len(expected)] == expected
     return Scenario(cause, right, found.bottleneck == "straggler", abs(found.speedup / speedup - 1), text)
 

@@ -38,7 +38,7 @@ def slow_exchange(stretch: Stretch) -> Finding | None:
             return found
     speedup = gain(stretch.step, stretch.exposed)
     totals = stretch.transfers.groupby("phase", observed=True)["seconds"].sum()
-    sentence = f"{waiting} for communication that no computing hides; without that wait the gain is {about(speedup)}."
+    sentence = f"{waiting} for communication that no computing hides; hiding it gives {about(speedup)}."
     finding = Finding("communication", speedup, sentence, phase=str(totals.idxmax()) if len(totals) else None)
     if len(table := evidence.communication(stretch)) and table["hidden"].max() < 0.05 * stretch.exposed:
         finding.notes.append("Almost none of it overlaps the backward pass: see overlap and bucket_mb.")
@@ -69,9 +69,10 @@ def _server_link(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Findi
     # Asynchronous pushes and pulls use the link's two directions at once, but a worker still waits for both.
     left = (stretch.exposed if stretch.in_step else 2 * servers["link"][server]) / ratio
     speedup = gain(stretch.step, max(stretch.exposed - left, 0))
+    megabytes = f"{loads[server] / 1e6:{',.0f' if loads[server] > 1e7 else '.2g'}} MB"
     sentence = (
-        f"{waiting} for the link of server {server}, which carries {loads[server] / 1e6:{',.0f' if loads[server] > 1e7 else '.2g'}} MB, {ratio:.1f} "
-        f"times as much as a worker's host; spreading that over {len(set(hosts))} servers gives {about(speedup)}."
+        f"{waiting} for the link of server {server}, which carries {megabytes}, {ratio:.1f} times as much "
+        f"as a worker's host; spreading that over {len(set(hosts))} servers gives {about(speedup)}."
     )
     return Finding("server", speedup, sentence, server, "push", _imbalance(servers))
 
@@ -87,7 +88,9 @@ def _slow_link(stretch: Stretch, waiting: str) -> Finding | None:
     """Pulls leave a synchronous server for all workers at once, so one that lags has a slower way."""
     pulls = stretch.transfers[stretch.transfers["phase"] == "pull"]
     hosts = stretch.record.facts.hosts["worker"]
-    paces = pd.Series({rank: Intervals.of(own).total / own["bytes"].sum() for rank, own in pulls.groupby("rank")})
+    paces = pd.Series(
+        {rank: Intervals.of(own).total / own["bytes"].sum() for rank, own in pulls.groupby("rank")}
+    )
     if len(paces) < 3 or len(set(hosts)) < len(hosts) or not stretch.in_step:
         return None
     rank = int(paces.idxmax())
@@ -124,7 +127,9 @@ def _crowding(stretch: Stretch, host: str, ranks: pd.DataFrame) -> Finding | Non
     elif foreign > 0.5 and facts.data and not facts.cluster.get("gpus"):
         # Computing that took longer than the CPU time it got was waiting for a core. A sleeping rank looks
         # the same, so go by the rank that suffers least.
-        computing = stretch.phases.reindex(columns=_COMPUTING).sum(axis=1).groupby("rank").mean() / stretch.lengths
+        computing = (
+            stretch.phases.reindex(columns=_COMPUTING).sum(axis=1).groupby("rank").mean() / stretch.lengths
+        )
         speedup = (computing / workers.set_index("rank")["cpu"]).min()
     else:
         return None
@@ -135,4 +140,6 @@ def _crowding(stretch: Stretch, host: str, ranks: pd.DataFrame) -> Finding | Non
         f"{len(ranks)} busy processes share {cores} cores on {host}{others}, so measured times include "
         f"waiting for a core; a core each gives {about(speedup)}."
     )
-    return Finding("contention", speedup, sentence, notes=["A virtual cluster gives every rank its own machine."])
+    return Finding(
+        "contention", speedup, sentence, notes=["A virtual cluster gives every rank its own machine."]
+    )

@@ -49,7 +49,7 @@ def communication(stretch: Stretch) -> pd.DataFrame:
 
 
 def servers(stretch: Stretch) -> pd.DataFrame:
-    """Each server's bytes a step, and the seconds in which it was summing and updating, or its link was busy."""
+    """Each server's bytes a step, and the seconds for which it was working, or else its link was busy."""
     transfers = stretch.transfers[stretch.transfers["peer"] >= 0]
     own = stretch.spans[stretch.spans["role"] == "server"]
     rows = []
@@ -67,7 +67,8 @@ def servers(stretch: Stretch) -> pd.DataFrame:
 def staleness(stretch: Stretch) -> pd.DataFrame:
     """How many updates came between each worker's pull and its push being applied."""
     known = stretch.steps[stretch.steps["staleness"] >= 0]
-    return known.groupby("rank")["staleness"].agg(["mean", "max"])
+    table = known.groupby("rank")["staleness"].agg(["mean", "max"])
+    return table if table["max"].any() else table[:0]
 
 
 def processes(stretch: Stretch) -> pd.DataFrame:

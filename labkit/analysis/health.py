@@ -55,5 +55,11 @@ def drift(record: Record) -> str | None:
     distance = np.linalg.norm(values - mean, axis=1).max() / (np.linalg.norm(mean) or 1)
     if not distance > (_ROUNDING if identical else _FAR):
         return None
-    cure = "This store should keep them equal, so check its exchange." if identical else "Average them more often."
-    return f"Replicas have drifted apart: by {distance:.2%} of their size at step {latest['step'].max()}. {cure}"
+    cure = (
+        "This store should keep them equal, so check its exchange."
+        if identical
+        else "Average them more often."
+    )
+    return (
+        f"Replicas have drifted apart: by {distance:.2%} of their size at step {latest['step'].max()}. {cure}"
+    )

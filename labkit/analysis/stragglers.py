@@ -16,6 +16,7 @@ from labkit.analysis.stretch import Stretch
 from labkit.analysis.summary import duration
 
 _CERTAIN = 4.0  # standard errors by which a rank must stand out
+_PASSES = ("forward", "backward")
 _OCCASIONAL = ("validate", "checkpoint")  # they come once in many steps by design, and not by chance
 
 
@@ -112,14 +113,16 @@ def _circumstances(stretch: Stretch, rank: int, phase: str, shares: pd.Series) -
         notes.append(f"It does extra work: {samples[rank]:.3g} samples a step against {usual:.3g}.")
     elif shares[phase] > 0.999 and phase in _OCCASIONAL:
         notes.append(f"It does extra work: no other rank has a {phase} phase.")
-    elif min(shares.get("forward", 0), shares.get("backward", 0)) > 0.15:
+    elif phase in _PASSES and min(shares.get(each, 0) for each in _PASSES) > 0.15:
         notes.append("Its forward and backward passes are both slow, as on a slower machine.")
     if stretch.asynchronous:
         notes.append("Nobody waits for it, but each worker has a fixed share, so the run ends when it does.")
     elif not facts.source:
         notes.append("The other ranks' long waits are for this one.")
     if not facts.source:
-        notes.append("To tell the rank from its machine, rerun with another rank_order, and compare the runs.")
+        notes.append(
+            "To tell the rank from its machine, rerun with another rank_order, and compare the runs."
+        )
     return notes
 
 

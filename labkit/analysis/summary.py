@@ -30,7 +30,9 @@ def steady_rows(record: Record) -> list[Any]:
 def throughput(record: Record) -> float:
     """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
     steps = record.columns("steps")
-    rates = [steps["samples"][rows].sum() / (steps["end"][rows[-1]] - since) for rows, since in _steady(steps)]
+    rates = [
+        steps["samples"][rows].sum() / (steps["end"][rows[-1]] - since) for rows, since in _steady(steps)
+    ]
     return float(sum(rates)) if rates else math.nan
 
 
@@ -97,4 +99,8 @@ def duration(seconds: float) -> str:
     >>> duration(0.0314), duration(2.5), duration(0.00004)
     ('31 ms', '2.5 s', '0.04 ms')
     """
-    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:{'.0f' if seconds >= 0.01 else '.2g'}} ms"
+    return (
+        f"{seconds:.3g} s"
+        if seconds >= 0.9995
+        else f"{seconds * 1e3:{'.0f' if seconds >= 0.01 else '.2g'}} ms"
+    )

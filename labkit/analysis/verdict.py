@@ -38,8 +38,8 @@ def _compute(stretch: Stretch) -> Finding:
     means = evidence.phases(stretch).mean().drop("wait", errors="ignore")
     phase = str(means.idxmax())
     sentence = (
-        f"The run is bound by its own computing: {means.sum() / stretch.step:.0%} of a {duration(stretch.step)} "
-        f"step is the workers' own work, most of it in {phase}. Only a faster model or device helps much."
+        f"The run is bound by its own computing: {means.sum() / stretch.step:.0%} of a "
+        f"{duration(stretch.step)} step is the workers' own work, most of it in {phase}."
     )
     return Finding("compute", 1.0, sentence, phase=phase)
 
@@ -57,5 +57,7 @@ def _from_speeds(stretch: Stretch) -> Finding:
             f"fixing that gives {about(speedup)}."
         )
         return Finding("straggler", speedup, sentence, rank)
-    sentence = f"A worker does {speeds.mean():.4g} samples/s. With no times for phases, there is no telling why."
+    sentence = (
+        f"A worker does {speeds.mean():.4g} samples/s. With no times for phases, there is no telling why."
+    )
     return Finding(None, math.nan, sentence)

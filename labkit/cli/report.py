@@ -3,7 +3,7 @@
 import argparse
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from labkit.errors import ConfigError
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from labkit.experiment.run import Run
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #222; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; }
 table { border-collapse: collapse; font-size: 13px; }
 th, td { padding: 2px 10px; text-align: right; border-bottom: 1px solid #ddd; overflow-wrap: anywhere; }
 pre { white-space: pre-wrap; }
@@ -50,9 +50,9 @@ def page(run: "Run") -> str:
     parts = [f"<h1>{escape(run.name)}</h1><p>{escape(summary.headline(run._record))}</p>"]
     if run.error:
         parts.append(f"<pre>{escape(run.error.summary)}</pre>")
-    parts += [diagnosis._repr_html_(), _image(run.plot())]
+    parts += [diagnosis._repr_html_(), run.plot().html()]
     if diagnosis.tables:
-        parts += [f"<h2>Evidence</h2><p>Times are {run.clock} seconds a step.</p>", _image(diagnosis.plot())]
+        parts += [f"<h2>Evidence</h2><p>Times are {run.clock} seconds a step.</p>", diagnosis.plot().html()]
     for name, table in diagnosis.tables.items():
         parts += [f"<h3>{name.title()}</h3><p>{escape(EVIDENCE[name].__doc__ or '')}</p>", _table(table)]
     settings = facts.settings | (facts.cluster if run.clock == "virtual" else {})
@@ -60,11 +60,9 @@ def page(run: "Run") -> str:
     if facts.changes:
         parts += ["<h2>Live changes</h2>", _table(run.changes)]
     head = f'<meta charset="utf-8"><title>{escape(run.name)}</title><style>{_STYLE}</style>'
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{chr(10).join(parts)}\n</body></html>\n'
-
-
-def _image(figure: Any) -> str:
-    return figure.html()
+    return (
+        f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{chr(10).join(parts)}\n</body></html>\n'
+    )
 
 
 def _table(table: "pd.DataFrame") -> str:

@@ -77,7 +77,10 @@ class VirtualCluster(Validated):
     @classmethod
     def _from_json(cls, saved: dict[str, Any]) -> "VirtualCluster":
         """From a run's facts, where the keys of dicts have become text."""
-        slow = {name: {literal_eval(key): x for key, x in saved[name].items()} for name in ("slow_hosts", "slow_links")}
+        slow = {
+            name: {literal_eval(key): x for key, x in saved[name].items()}
+            for name in ("slow_hosts", "slow_links")
+        }
         return cls(**saved | slow)
 
     def _given(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def compare(*runs: Run | str | os.PathLike[str]) -> "Comparison":
 
 
 class Comparison:
-    """`settings` and `phases` have a column a run. `speedup` is the last run's throughput over the first's."""
+    """`settings` and `phases` have a column a run. `speedup` is the last's throughput over the first's."""
 
     def __init__(self, runs: list[Run]):
         self._runs = runs
@@ -74,7 +74,9 @@ class Comparison:
         old, new = self.phases.iloc[:, 0], self.phases.iloc[:, number]
         gaps = (new - old).abs().sort_values(ascending=False)
         if old.any() and new.any() and len(moved := gaps[gaps > _NOTICEABLE * max(old.sum(), new.sum())]):
-            changes = (f"{phase} {duration(new[phase])} (was {duration(old[phase])})" for phase in moved.index)
+            changes = (
+                f"{phase} {duration(new[phase])} (was {duration(old[phase])})" for phase in moved.index
+            )
             lines.append(f"Phases that differ: {', '.join(changes)}.")
         return lines + self._rank_or_machine(number)
 
@@ -101,7 +103,8 @@ def _places(run: Run) -> list[str]:
 def _settings(run: Run) -> dict[str, Any]:
     facts = run._record.facts
     hardware = facts.cluster if facts.clock == "virtual" else {"transport": facts.transport}
-    return {name: value for name, value in (facts.settings | hardware).items() if name != "name"}
+    slow = {"stragglers": " and ".join(map(str, run.config.stragglers)) or None}
+    return {name: value for name, value in (facts.settings | hardware | slow).items() if name != "name"}
 
 
 def _names(runs: list[Run]) -> list[str]:

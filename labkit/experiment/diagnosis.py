@@ -4,13 +4,13 @@ import html
 from functools import cached_property
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from labkit.analysis import verdict
 from labkit.analysis.evidence import EVIDENCE
 from labkit.analysis.stretch import Stretch
 from labkit.errors import ConfigError, check_choice
 from labkit.plots.evidence import evidence_figure
+from labkit.plots.figure import Picture
 from labkit.record.record import Record
 
 
@@ -31,7 +31,9 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         first, *rest = map(html.escape, repr(self).splitlines())
-        return f"<p><b>{first}</b></p>" + f"<ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>" * bool(rest)
+        return f"<p><b>{first}</b></p>" + f"<ul>{''.join(f'<li>{line}</li>' for line in rest)}</ul>" * bool(
+            rest
+        )
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -41,11 +43,13 @@ class Diagnosis:
         found = {name: table(self._stretch) for name, table in EVIDENCE.items()}
         return {name: table for name, table in found.items() if not table.empty}
 
-    def plot(self, name: str | None = None) -> Figure:
+    def plot(self, name: str | None = None) -> Picture:
         """One of the `tables` as a chart, or all of them."""
         if name is not None:
             check_choice("name", name, EVIDENCE)
             if name not in self.tables:
-                raise ConfigError(f"This run has no evidence on {name}; it has {', '.join(self.tables) or 'none'}.")
+                raise ConfigError(
+                    f"This run has no evidence on {name}; it has {', '.join(self.tables) or 'none'}."
+                )
         tables = {name: self.tables[name]} if name else self.tables
         return evidence_figure(tables, self._stretch.record.facts.clock)

@@ -31,7 +31,13 @@ def train(*, cluster: Any = None, **settings: Any) -> Run:
     return run.wait()
 
 
-def start(settings: dict[str, Any], cluster: Any, pace: float | None = None, after: Run | None = None, saved: bool = True) -> Run:
+def start(
+    settings: dict[str, Any],
+    cluster: Any,
+    pace: float | None = None,
+    after: Run | None = None,
+    saved: bool = True,
+) -> Run:
     """`after` is a run to stop first, and whose Dask workers to take over, once the settings prove good."""
     plan = make_plan(settings, cluster)
     config, data = plan.config, plan.data

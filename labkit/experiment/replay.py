@@ -1,5 +1,6 @@
-"""A finished run as a `Profile` on a virtual cluster, so that it can be tried again with something changed."""
+"""A finished run as a `Profile` on a virtual cluster, to be tried again with something changed."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,13 @@ _KEPT = (
     "compression", "dtype", "stragglers",
 )  # fmt: skip
 _STEPS = 16
-_INSTANT = {"gpu": "cpu", "latency": "0 us", "message_cost": "0 us", "launch_time": "0 us", "link_efficiency": 1}
+_INSTANT = {
+    "gpu": "cpu",
+    "latency": "0 us",
+    "message_cost": "0 us",
+    "launch_time": "0 us",
+    "link_efficiency": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ def settings_of(record: Record, config: Config) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in _KEPT} | {"steps": _STEPS}
     for change in record.facts.changes:
         settings |= {name: value for name, value in change["settings"].items() if name in _KEPT}
+        if whole := change["settings"].get("global_batch_size"):
+            settings["batch_size"] = math.ceil(whole / config.workers / config.accumulate)
     return settings
 
 
@@ -56,11 +65,18 @@ def of_measured(stretch: Stretch, config: Config) -> Replay:
     layers = _layers(record) or _buckets(stretch)
     if record.facts.source:
         samples = int(stretch.steps["samples"].median())
-        settings |= {"kvstore": config.kvstore or "dist_sync", "batch_size": samples, "bucket_mb": 0, "servers": 1}
+        settings |= {
+            "kvstore": config.kvstore or "dist_sync",
+            "batch_size": samples,
+            "bucket_mb": 0,
+            "servers": 1,
+        }
     own = stragglers.own_work(stretch).groupby("rank").mean()
     usual, samples = own.quantile(0.5, interpolation="lower"), settings["batch_size"] * settings["accumulate"]
     backward = usual.get("backward", 0.0)
-    forward = usual.drop(["update", "backward"], errors="ignore").sum()  # with all else that precedes backward
+    forward = usual.drop(
+        ["update", "backward"], errors="ignore"
+    ).sum()  # with all else that precedes backward
     model = Profile._of(_timed(layers, forward / samples, backward / samples))
     settings |= {"model": model, "stragglers": _stragglers(stretch)}
 

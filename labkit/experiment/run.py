@@ -19,9 +19,9 @@ from labkit.record.trace import export_trace
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
 
     from labkit.experiment.diagnosis import Diagnosis
+    from labkit.plots.figure import Picture
 
 _PathLike = str | os.PathLike[str]
 
@@ -160,7 +160,7 @@ class Run:
             raise error
         return self
 
-    def plot(self) -> "Figure":
+    def plot(self) -> "Picture":
         """Throughput, loss and accuracy over time, and a timeline of the last steps."""
         from labkit.plots.figure import RunFigure, timeline_figure
 

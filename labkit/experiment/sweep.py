@@ -17,10 +17,23 @@ from labkit.experiment.progress import progress_bar
 from labkit.experiment.run import Run, load
 from labkit.plots.sweeps import accuracy_figure, scaling_figure
 
-_RESULTS = ["repeat", "status", "throughput", "efficiency", "accuracy", "seconds", "bottleneck", "clock", "error", "path"]
+_RESULTS = [
+    "repeat",
+    "status",
+    "throughput",
+    "efficiency",
+    "accuracy",
+    "seconds",
+    "bottleneck",
+    "clock",
+    "error",
+    "path",
+]
 
 
-def sweep(grid: Mapping[str, Iterable[Any]], *, repeats: int = 1, cluster: Any = None, **settings: Any) -> "Sweep":
+def sweep(
+    grid: Mapping[str, Iterable[Any]], *, repeats: int = 1, cluster: Any = None, **settings: Any
+) -> "Sweep":
     """Train once for each combination of `grid`'s values, `repeats` times, each repeat with the next seed.
 
     A cell that fails gets a row that says why. After Ctrl-C, the rows so far are returned.
@@ -38,7 +51,9 @@ def sweep(grid: Mapping[str, Iterable[Any]], *, repeats: int = 1, cluster: Any =
                 shown = {name: _shown(value) for name, value in cell.items()}
                 bar.set_description_str(_name(shown))
                 try:
-                    results = _results(_train({"name": _name(shown)[:100]} | settings | cell, cluster, repeat))
+                    results = _results(
+                        _train({"name": _name(shown)[:100]} | settings | cell, cluster, repeat)
+                    )
                 except (ConfigError, DataError, RunError) as error:
                     errors.append(error)
                     run = getattr(error, "run", None)
@@ -68,7 +83,9 @@ class Sweep(pd.DataFrame):
         if "workers" not in self or done.empty:
             raise ConfigError('plot_scaling needs finished runs of a sweep with "workers" in its grid.')
         names = _series(done.drop(columns="workers"))
-        return scaling_figure({str(name): cells for name, cells in done.groupby(names, sort=False)}, _clock(done))
+        return scaling_figure(
+            {str(name): cells for name, cells in done.groupby(names, sort=False)}, _clock(done)
+        )
 
     def time_to_accuracy(self, target: float) -> pd.Series:
         """For each row, the seconds until an epoch first ended with this accuracy. NaN if none did."""
@@ -80,8 +97,12 @@ class Sweep(pd.DataFrame):
     def plot_time_to_accuracy(self, target: float) -> Figure:
         """Each run's accuracy over time, and each cell's median time to the `target`."""
         names = _series(self)
-        times = self.time_to_accuracy(target).fillna(math.inf).groupby(names).median().replace(math.inf, math.nan)
-        curves = {str(name): [*map(_epochs, cells["path"])] for name, cells in self.groupby(names, sort=False)}
+        times = (
+            self.time_to_accuracy(target).fillna(math.inf).groupby(names).median().replace(math.inf, math.nan)
+        )
+        curves = {
+            str(name): [*map(_epochs, cells["path"])] for name, cells in self.groupby(names, sort=False)
+        }
         return accuracy_figure(curves, times, target, _clock(self))
 
 
@@ -94,7 +115,11 @@ def _cells(grid: Mapping[str, Iterable[Any]], settings: dict[str, Any], cluster:
         check_choice("A key of the grid", name, [*Config.model_fields, "cluster", *hardware])
         if name in settings:
             raise ConfigError(f"{name} is in the grid and among the other settings; give it once.")
-        if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not (values := list(values)):
+        if (
+            isinstance(values, str | Mapping)
+            or not isinstance(values, Iterable)
+            or not (values := list(values))
+        ):
             raise ConfigError(f"The grid's {name} should be a list of one or more values to try.")
         columns.append(values)
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*columns)]
@@ -103,7 +128,9 @@ def _cells(grid: Mapping[str, Iterable[Any]], settings: dict[str, Any], cluster:
 def _train(settings: dict[str, Any], cluster: Any, repeat: int) -> Run:
     cluster = settings.pop("cluster", cluster)
     if isinstance(cluster, VirtualCluster):
-        cluster = cluster.replace(**{name: settings.pop(name) for name in VirtualCluster.model_fields if name in settings})
+        cluster = cluster.replace(
+            **{name: settings.pop(name) for name in VirtualCluster.model_fields if name in settings}
+        )
     if isinstance(seed := settings.get("seed", 0), int):
         settings["seed"] = seed + repeat
     return start(settings, cluster).wait()
@@ -134,7 +161,9 @@ def _efficiency(table: pd.DataFrame) -> Any:
 
 def _series(table: pd.DataFrame) -> Any:
     """A name for each row, from the settings that differ between rows."""
-    varied = [name for name in table if name not in _RESULTS and table[name].astype(str).nunique(dropna=False) > 1]
+    varied = [
+        name for name in table if name not in _RESULTS and table[name].astype(str).nunique(dropna=False) > 1
+    ]
     if not varied:
         return (table["scaling"] + " scaling").to_numpy()
     return pd.Series([_name(row) for row in table[varied].to_dict("records")]).to_numpy()
@@ -147,7 +176,8 @@ def _shown(value: Any) -> Any:
 
 
 def _name(cell: Mapping[Any, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in cell.items() if not pd.isna(value))
+    known = {name: value for name, value in cell.items() if not pd.isna(value)}
+    return ", ".join(f"{name}={value:{'g' * isinstance(value, float)}}" for name, value in known.items())
 
 
 def _epochs(path: Any) -> pd.DataFrame:

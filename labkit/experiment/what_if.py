@@ -110,7 +110,9 @@ def _replay_of(run: Run) -> Replay:
         raise RunError(f"The run is {run.status}; what_if needs one that has ended. Call run.wait() first.")
     if not isinstance(run.config, Config):
         raise ConfigError("what_if is for training runs, and this one has no steps.")
-    if run._driver is None and (lost := {"kvstore", "compression", "algorithm"} & set(record.facts.described)):
+    if run._driver is None and (
+        lost := {"kvstore", "compression", "algorithm"} & set(record.facts.described)
+    ):
         raise ConfigError(f"This run's {lost.pop()} was your own code, which a saved run does not hold.")
     if run not in _replays:
         if run.clock == "virtual" and record.facts.cluster:

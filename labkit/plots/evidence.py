@@ -33,7 +33,8 @@ def bars(axes: Axes, table: pd.DataFrame, title: str, unit: str, scale: float = 
     labels = [" ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in table.index]
     prefix = f"{kind} " if kind in ("rank", "server") else ""
     axes.set_yticks(rows[::stride], [literal(prefix + label) for label in labels[::stride]])
-    axes.set(ylim=(len(table) - 0.4, -0.6), xlim=(0, left.max() * 1.03 or 1))
+    margin = 0.6 + max(3 - len(table), 0) / 2  # so that a lone bar is not a slab
+    axes.set(ylim=(len(table) - 1 + margin, -margin), xlim=(0, left.max() * 1.03 or 1))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set_xlabel(unit, fontsize=9)
     tidy(axes, title)

@@ -36,7 +36,8 @@ class Picture(Figure):
     def html(self) -> str:
         """An image that needs no file beside it."""
         data = base64.b64encode(self.png()).decode()
-        return f'<img alt="plots" style="width: {self.get_figwidth() * 100:.0f}px; max-width: 100%" src="data:image/png;base64,{data}">'
+        style = f"width: {self.get_figwidth() * 100:.0f}px; max-width: 100%"
+        return f'<img alt="plots" style="{style}" src="data:image/png;base64,{data}">'
 
     def png(self) -> bytes:
         canvas = self.canvas if isinstance(self.canvas, FigureCanvasAgg) else FigureCanvasAgg(self)
@@ -89,7 +90,9 @@ class RunFigure:
         self._drawn: list[Artist] = []
         self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
-    def draw(self, records: Sequence[Record], during: tuple[float, float] | None = None, labels: Sequence[str] = ()) -> Picture:
+    def draw(
+        self, records: Sequence[Record], during: tuple[float, float] | None = None, labels: Sequence[str] = ()
+    ) -> Picture:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()

@@ -14,7 +14,12 @@ def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
     figure = Picture(figsize=(11, 3.4), layout="constrained")
     speed, efficiency = figure.subplots(1, 2)
     for number, (name, cells) in enumerate(series.items()):
-        style = {"color": RUNS[number % len(RUNS)], "marker": "os^D"[number % 4], "markersize": 4, "capsize": 2}
+        style = {
+            "color": RUNS[number % len(RUNS)],
+            "marker": "os^D"[number % 4],
+            "markersize": 4,
+            "capsize": 2,
+        }
         for axes, column in ((speed, "throughput"), (efficiency, "efficiency")):
             y = cells.groupby("workers")[column].agg(["median", "min", "max"])
             spread = [y["median"] - y["min"], y["max"] - y["median"]]
@@ -33,22 +38,31 @@ def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
     return figure
 
 
-def accuracy_figure(series: Mapping[str, list[pd.DataFrame]], times: pd.Series, target: float, clock: str) -> Picture:
+def accuracy_figure(
+    series: Mapping[str, list[pd.DataFrame]], times: pd.Series, target: float, clock: str
+) -> Picture:
     """Each series is its runs' `epochs` tables; `times` is when it reached the `target`, if it did."""
     figure = Picture(figsize=(11, max(3.4, 0.25 * len(series))), layout="constrained")
     curves, reached = figure.subplots(1, 2)
     for number, (name, runs) in enumerate(series.items()):
         colour = RUNS[number % len(RUNS)]
         for epochs in runs:
-            curves.plot(epochs["time"], epochs["accuracy"], color=colour, linewidth=1.3)
+            label = literal(name) if epochs is runs[0] else None
+            curves.plot(epochs["time"], epochs["accuracy"], color=colour, linewidth=1.3, label=label)
         never = pd.isna(times[name])
         bar = reached.barh(number, 0 if never else times[name], color=colour)
         reached.bar_label(bar, ["not reached" if never else f"{times[name]:.3g} s"], padding=3, fontsize=8.5)
+    if len(series) <= len(RUNS):
+        curves.legend(frameon=False, fontsize=8.5, loc="lower right")
     curves.axhline(target, color="#777777", linewidth=0.8, linestyle=":")
     curves.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     curves.set(xlabel=f"{clock} time (s)", xlim=(0, None))
     reached.set_yticks(range(len(series)), map(literal, series))
-    reached.set(xlabel=f"{clock} time (s)", xlim=(0, 1.15 * times.fillna(0).max() or 1), ylim=(len(series) - 0.4, -0.6))
+    reached.set(
+        xlabel=f"{clock} time (s)",
+        xlim=(0, 1.15 * times.fillna(0).max() or 1),
+        ylim=(len(series) - 0.4, -0.6),
+    )
     tidy(curves, "Validation accuracy")
     tidy(reached, f"Time to {target:.0%}")
     return figure

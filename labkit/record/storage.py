@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -42,10 +42,23 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _root() -> Path:
+    return Path(os.environ.get("LABKIT_RUNS") or "runs").expanduser().absolute()
+
+
+def saved_runs(most: int) -> dict[Path, Facts]:
+    """The latest runs under ./runs or $LABKIT_RUNS, newest first, leaving out any that cannot be read."""
+    found = {}
+    with suppress(OSError):  # a folder was removed meanwhile
+        for index in sorted(_root().glob(f"*/{_INDEX}"), key=os.path.getmtime, reverse=True)[:most]:
+            with suppress(DataError), _reading(index):
+                found[index.parent] = Facts(**_read_index(index.parent)["facts"])
+    return found
+
+
 def new_run_folder(name: str) -> Path:
     """Make a folder for a run under ./runs or $LABKIT_RUNS. A name that is taken gets a number."""
-    root = Path(os.environ.get("LABKIT_RUNS") or "runs").expanduser().absolute()
-    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"
+    root, stem = _root(), re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"
     try:
         root.mkdir(parents=True, exist_ok=True)
         candidates = (root / (stem if number == 1 else f"{stem}-{number}") for number in count(1))

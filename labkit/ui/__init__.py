@@ -1,1 +1,1 @@
-"""The dashboard: `controls` holds the widgets and what they mean, and `lab` runs and draws."""
+"""The dashboard: `lab` runs and draws, and the other modules are its panels."""

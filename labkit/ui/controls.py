@@ -109,8 +109,8 @@ class Controls:
             widget.observe(self._enable, "value")
         self.on(("slow_rank", "slow_phase", "slow_by"), lambda: setattr(self, "_stragglers", None))
         self._virtual_row = self._row(_VIRTUAL)
-        advanced = widgets.Accordion([widgets.VBox([*map(self._row, _ADVANCED)])], titles=["More settings"])
-        self.main, self.advanced = widgets.VBox([*map(self._row, _MAIN), self._virtual_row]), advanced
+        self.main = widgets.VBox([*map(self._row, _MAIN), self._virtual_row])
+        self.advanced = widgets.VBox([*map(self._row, _ADVANCED)])
         self._enable()
 
     def __getitem__(self, name: str) -> Any:

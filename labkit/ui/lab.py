@@ -27,6 +27,8 @@ from labkit.experiment.run import Run, load
 from labkit.nn.profile import Profile
 from labkit.plots.figure import RunFigure
 from labkit.ui.controls import Controls
+from labkit.ui.saved import SavedRuns
+from labkit.ui.verdict import Verdict
 
 # A model with steps long enough to see, in several buckets so that overlap shows.
 _DEFAULTS = {"model": "mlp-wide", "bucket_mb": 1, "lr": 0.01}
@@ -72,7 +74,16 @@ class Lab:
         self._message = widgets.HTML().add_class("labkit-message")
         self._image = widgets.Image(format="png", layout={"width": "100%"}).add_class("labkit-plots")
         bar = widgets.HBox([self._start, self._stop, self._clear, self._progress, self._status, self._batch])
-        parts = [controls.main, bar, self._message, self._image, controls.advanced]
+        self._verdict = Verdict()
+        self._saved = SavedRuns(self._reopen, self._attempt)
+        panels = {
+            "More settings": controls.advanced,
+            "Evidence": self._verdict.evidence,
+            "Saved runs": self._saved.box,
+        }
+        self._panels = widgets.Accordion([*panels.values()], titles=[*panels])
+        self._panels.observe(self._unfold, "selected_index")
+        parts = [controls.main, bar, self._message, self._image, self._verdict.line, self._panels]
         self._box = widgets.VBox(parts, layout={"max_width": "1100px"})
 
         controls.on(controls.widgets, self._describe)
@@ -145,6 +156,20 @@ class Lab:
             self._figure = RunFigure()
             self._draw()
 
+    def _reopen(self, runs: list[Run]) -> None:
+        """A run that is going stays last, so that it keeps the timeline."""
+        self._overlays = [*runs, *filter(None, [self._live()])][-_MOST_OVERLAYS:]
+        self._draw()
+
+    def _unfold(self, _: object) -> None:
+        if self._is_open(self._saved.box):
+            self._saved.refresh()
+        elif self._is_open(self._verdict.evidence):
+            self._draw()
+
+    def _is_open(self, panel: Any) -> bool:
+        return self._panels.selected_index == self._panels.children.index(panel)
+
     def _describe(self) -> None:
         """Say what follows from the controls as they stand."""
         self._show_batch()
@@ -201,6 +226,9 @@ class Lab:
     def _draw(self) -> None:
         with self._drawing:
             self._image.value = self._figure.draw([run._record for run in self._overlays]).png()
+            self._verdict.show(
+                self._overlays[-1] if self._overlays else None, self._is_open(self._verdict.evidence)
+            )
 
 
 def _cores(run: Run | None, cluster: Any) -> int | None:

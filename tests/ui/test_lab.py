@@ -71,3 +71,29 @@ def test_settings_without_a_control_and_objects_pass_through():
     run = lab.start().wait()
     assert (run.config.seed, run.config.global_batch_size, list(run.config.stragglers)) == (3, 51, slow)
     assert (set(run.steps.lr), run.weights["dense1.bias"].shape) == ({0.5}, (7,))
+
+
+def test_the_verdict_follows_a_straggler_and_evidence_is_drawn_on_request(lab):
+    more_steps(lab.start(), 2)
+    choose(lab, slow_rank=1, slow_by=20)
+    until(lambda: "<b>Straggler:</b> Rank 1 is last" in lab._verdict.line.value, 60)
+    assert not lab._verdict._charts.value
+    lab._panels.selected_index = 1
+    assert bytes(lab._verdict._charts.value).startswith(b"\x89PNG")
+
+
+def test_saved_runs_are_listed_reopened_and_compared(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("LABKIT_RUNS", str(tmp_path))
+    runs = [labkit.train(name=name, workers=n, steps=8, cluster=VIRTUAL) for n, name in [(2, "a"), (3, "b")]]
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/run.json").write_text("{")
+    saved, lab._panels.selected_index = lab._saved, 2
+    assert [label[:12] for label, _ in saved._list.options] == ["b: dist_sync", "a: dist_sync"]
+    saved._compare.click()
+    assert "two or more" in lab._message.value
+    saved._list.value = [run.path for run in runs]
+    saved._compare.click()
+    assert "workers 3 (was 2)" in saved._result.value
+    saved._open.click()
+    assert [text.get_text() for text in lab._figure.figure.legends[0].texts] == ["a", "b"]
+    assert lab._verdict.line.value
