@@ -5,7 +5,7 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.stretch import Stretch
+from labkit.analysis.stretch import Stretch, largest
 from labkit.analysis.summary import duration
 
 _LARGE = 0.15  # of a step
@@ -46,7 +46,7 @@ def slow_exchange(stretch: Stretch) -> Finding | None:
 
 
 def _server_work(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Finding | None:
-    server = int(servers["working"].idxmax())
+    server = largest(servers["working"])
     working, others = servers["working"][server], servers["working"].drop(server)
     if working < servers["link"].max():
         return None
@@ -63,7 +63,7 @@ def _server_work(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Findi
 def _server_link(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Finding | None:
     """A server's link is the bottleneck when it carries far more than a worker's host does."""
     hosts, loads = stretch.record.facts.hosts["worker"], servers["bytes_in"] + servers["bytes_out"]
-    server = int(loads.idxmax())
+    server = largest(loads)
     if (ratio := loads[server] / (loads.sum() / len(set(hosts)))) <= 2.1:
         return None
     # Asynchronous pushes and pulls use the link's two directions at once, but a worker still waits for both.
@@ -93,7 +93,7 @@ def _slow_link(stretch: Stretch, waiting: str) -> Finding | None:
     )
     if len(paces) < 3 or len(set(hosts)) < len(hosts) or not stretch.in_step:
         return None
-    rank = int(paces.idxmax())
+    rank = largest(paces)
     if (ratio := paces[rank] / paces.drop(rank).max()) < 1.5:
         return None
     speedup = gain(stretch.step, stretch.exposed * (1 - 1 / ratio))

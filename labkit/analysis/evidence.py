@@ -93,7 +93,7 @@ def _usage(stretch: Stretch) -> pd.DataFrame:
     rows = {}
     for key, own in samples.assign(role=words[columns["role"][recent]]).groupby(["role", "rank"]):
         first, last = np.searchsorted(own["time"], [stretch.start, stretch.end])
-        own = own.iloc[first:last] if last - first > 2 else own.iloc[max(first - 1, 0) : last + 1]
+        own = own.iloc[first:last] if last - first > 2 else own.iloc[max(first - 1, 0) : max(last + 1, 2)]
         if len(own) > 1:
             rows[key] = {
                 "cpu": np.ptp(own["cpu_seconds"]) / np.ptp(own["time"]),

@@ -12,7 +12,7 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import WORTH_SAYING, Finding, about, gain
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.stretch import Stretch
+from labkit.analysis.stretch import Stretch, largest
 from labkit.analysis.summary import duration
 
 _CERTAIN = 4.0  # standard errors by which a rank must stand out
@@ -39,7 +39,7 @@ def straggler(stretch: Stretch) -> Finding | None:
         return None
     work = own_work(stretch)
     over = excess(work)
-    rank = int(over.sum(axis=1).idxmax())
+    rank = largest(over.sum(axis=1))
     # Only phases in which it certainly stands out count, so that noise in the others adds nothing.
     slow = {phase: over[phase][rank] for phase in work if _stands_out(work[phase], rank, phase)}
     if _stands_out(work.sum(axis=1), rank) and sum(slow.values()) < 0.8 * over.sum(axis=1)[rank]:
@@ -82,7 +82,8 @@ def _stands_out(seconds: pd.Series, rank: int, phase: object = None) -> bool:
     if phase in _OCCASIONAL or len(theirs) < 2:
         return bool(gap > 0.5 * theirs.mean() > 0)
     certain = _CERTAIN * (1 + 2 / len(theirs))  # the spread of a few steps is itself uncertain
-    return bool(gap > max(certain * math.sqrt(theirs.sem() ** 2 + others.sem() ** 2), 1e-9))
+    error = math.hypot(*(part.std() / math.sqrt(len(part)) for part in (theirs, others)))
+    return bool(gap > max(certain * error, 1e-9))
 
 
 def _speedup(stretch: Stretch, rank: int, saving: float) -> float:
@@ -129,6 +130,6 @@ def _circumstances(stretch: Stretch, rank: int, phase: str, shares: pd.Series) -
 def _also_slow(stretch: Stretch, work: pd.DataFrame, over: pd.Series) -> list[str]:
     totals = work.sum(axis=1)
     totals = totals[totals.index.get_level_values("rank").isin(over.index)]
-    suspects = over[over > 0.1 * stretch.step].index if len(over) > 1 else []
+    suspects = over.index[(over > 0.1 * stretch.step) & (len(over) > 1)]
     ranks = [str(rank) for rank in suspects if _stands_out(totals, rank)]
     return [f"Also slow, and limiting that gain: rank {', '.join(ranks)}."] if ranks else []

@@ -1,6 +1,7 @@
 """The part of a run that a verdict is about: its latest steps at full speed, under one set of settings."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,7 @@ class Stretch:
     @cached_property
     def busy(self) -> pd.DataFrame:
         """Seconds in which a rank did not wait for communication: a row a step, and a column a rank."""
-        return self.phases.drop(columns="wait").sum(axis=1).unstack("rank")  # type: ignore[return-value]
+        return self.phases.drop(columns="wait").sum(axis=1).unstack("rank")
 
     @cached_property
     def waits(self) -> pd.DataFrame:
@@ -83,6 +84,11 @@ class Stretch:
     def per_step(self, seconds: float) -> float:
         """An amount for the whole stretch, as an amount a step."""
         return float(seconds * self.step / (self.end - self.start))
+
+
+def largest(by_rank: Any) -> int:
+    """The rank at which a Series is greatest."""
+    return int(by_rank.idxmax())
 
 
 def _steps(record: Record, in_step: bool) -> pd.DataFrame:

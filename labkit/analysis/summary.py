@@ -87,7 +87,7 @@ def _together(record: Record) -> float:
 def _transport(record: Record) -> str:
     facts = record.facts
     if facts.source:
-        return f"from a {facts.source}"
+        return f"from the {facts.source}"
     if facts.clock == "virtual":
         return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
     gpus = facts.cluster.get("gpus")

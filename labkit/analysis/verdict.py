@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from labkit.analysis import causes, evidence, health, stragglers
 from labkit.analysis.finding import Finding, about
-from labkit.analysis.stretch import Stretch
+from labkit.analysis.stretch import Stretch, largest
 from labkit.analysis.summary import duration
 
 
@@ -48,7 +48,7 @@ def _from_speeds(stretch: Stretch) -> Finding:
     """A log has speeds and no phases. It can show a slow worker only if the others do not wait for it."""
     totals = stretch.steps.groupby("rank")[["samples", "length"]].sum()
     speeds = totals["samples"] / totals["length"]
-    rank = int(speeds.idxmin())
+    rank = largest(-speeds)
     usual = speeds.drop(rank).median()
     if stretch.record.facts.data.get("ranks_known", True) and speeds[rank] < 0.8 * usual:
         speedup = 1 + (usual - speeds[rank]) / speeds.sum()

@@ -77,7 +77,7 @@ class VirtualCluster(Validated):
     @classmethod
     def _from_json(cls, saved: dict[str, Any]) -> "VirtualCluster":
         """From a run's facts, where the keys of dicts have become text."""
-        slow = {
+        slow: dict[str, Any] = {
             name: {literal_eval(key): x for key, x in saved[name].items()}
             for name in ("slow_hosts", "slow_links")
         }

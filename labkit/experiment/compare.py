@@ -13,6 +13,7 @@ from labkit.errors import ConfigError
 from labkit.experiment.run import Run, load
 from labkit.plots.evidence import bars
 from labkit.plots.figure import Picture, RunFigure, label
+from labkit.plots.style import remark
 
 _NOTICEABLE = 0.03  # of a step
 
@@ -54,6 +55,7 @@ class Comparison:
         figure.draw([run._record for run in self._runs], labels=self._names)
         if self.phases.empty:
             figure.lower.set_axis_off()
+            remark(figure.lower, "these runs have no times for their phases")
         else:
             clocks = " and ".join(sorted({run.clock for run in self._runs}))
             numbered = self.phases.T.set_axis([f"run {n + 1}" for n in range(len(self._runs))])

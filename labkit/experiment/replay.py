@@ -23,7 +23,7 @@ _KEPT = (
     "compression", "dtype", "stragglers",
 )  # fmt: skip
 _STEPS = 16
-_INSTANT = {
+_INSTANT: dict[str, Any] = {
     "gpu": "cpu",
     "latency": "0 us",
     "message_cost": "0 us",
@@ -81,7 +81,7 @@ def of_measured(stretch: Stretch, config: Config) -> Replay:
     settings |= {"model": model, "stragglers": _stragglers(stretch)}
 
     nbytes, workers = 4 * model.parameters, settings["workers"]
-    update = OPTIMIZERS[settings["optimizer"]].passes() * nbytes  # bytes that it streams
+    update: float = OPTIMIZERS[settings["optimizer"]].passes() * nbytes  # bytes that it streams
     speeds: dict[str, Any] = {}
     if len(servers := evidence.servers(stretch)):
         streamed = (3 * nbytes + update) * workers if not stretch.in_step else 3 * nbytes * workers + update
@@ -107,9 +107,9 @@ def _buckets(stretch: Stretch) -> list[LayerInfo]:
     """A trace tells nothing of layers, so each collective of a step stands for one."""
     transfers = stretch.transfers[stretch.transfers["row"] >= 0]
     counts = transfers["row"].value_counts()
-    sizes = transfers[transfers["row"].isin(counts[counts == counts.quantile(0.5, "higher")].index[:1])]
-    sizes = sizes[sizes["bytes"] > 0].sort_values("start", ascending=False)["bytes"]
-    if sizes.empty:
+    usual = transfers[transfers["row"].isin(counts[counts == counts.quantile(0.5, "higher")].index[:1])]
+    sizes: list[Any] = usual[usual["bytes"] > 0].sort_values("start", ascending=False)["bytes"].tolist()
+    if not sizes:
         raise ConfigError("what_if needs the sizes of a run's transfers, and this source does not give them.")
     return [
         LayerInfo(f"bucket{n}", {f"bucket{n}": (max(size // 4, 1),)}, Cost(seconds=size), Cost(seconds=size))
@@ -130,6 +130,6 @@ def _timed(layers: list[LayerInfo], forward: float, backward: float) -> list[Lay
 def _stragglers(stretch: Stretch) -> list[Straggler]:
     if not (found := stragglers.straggler(stretch)):
         return []
-    over = stragglers.excess(stragglers.own_work(stretch)).loc[found.rank]  # type: ignore[index]
-    phase = found.phase if found.phase in ("forward", "backward", "copy", "update") else "data"
-    return [Straggler(rank=found.rank, phase=phase, delay=max(over.sum(), over[found.phase]))]
+    over: Any = stragglers.excess(stragglers.own_work(stretch)).loc[found.rank]
+    phase: Any = found.phase if found.phase in ("forward", "backward", "copy", "update") else "data"
+    return [Straggler(rank=found.rank or 0, phase=phase, delay=max(over.sum(), over[found.phase]))]

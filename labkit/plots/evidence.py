@@ -47,7 +47,7 @@ def _charts(name: str, table: pd.DataFrame, clock: str) -> list[Callable[[Axes],
     time = f"{clock} ms a step"
     if name == "staleness":  # stacked, so that a bar ends at the worst
         table = table.assign(max=table["max"] - table["mean"])
-    choices: list[tuple[list[str], str, str, float]] = {
+    choices: dict[str, list[tuple[list[str], str, str, float]]] = {
         "phases": [([*table], "Where a step goes", time, 1e3)],
         "arrivals": [(["last"], "Who arrives last", "% of steps", 100)],
         "communication": [([*table], "Communication", time, 1e3)],
@@ -60,10 +60,10 @@ def _charts(name: str, table: pd.DataFrame, clock: str) -> list[Callable[[Axes],
             (["gpu_memory"], "GPU memory", "GB", 1e-9),
             (["copy"], "Copying", time, 1e3),
         ],
-    }[name]
+    }
     return [
         partial(bars, table=table[columns], title=title, unit=unit, scale=scale)
-        for columns, title, unit, scale in choices
+        for columns, title, unit, scale in choices[name]
         if set(columns) <= set(table)
     ]
 

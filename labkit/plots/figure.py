@@ -20,9 +20,9 @@ from matplotlib.ticker import (
 from PIL import Image
 
 from labkit.plots.curves import Curves, curves
-from labkit.plots.style import RUNS, change_label, literal, tidy
+from labkit.plots.style import RUNS, change_label, literal, remark, tidy
 from labkit.plots.timeline import Timeline
-from labkit.record.record import Record
+from labkit.record.record import Facts, Record
 
 _MOST_MARKS = 12
 
@@ -105,10 +105,7 @@ class RunFigure:
             lines.append(self._drawn[-1])
         self._fit_axes(" and ".join(sorted({record.facts.clock for record in records})))
         if records:
-            if not any(record.facts.data for record in records) and records[-1].facts.layers:
-                for axes in self._plots[1:]:
-                    style: dict[str, Any] = {"ha": "center", "color": "#777777", "transform": axes.transAxes}
-                    self._drawn.append(axes.text(0.5, 0.5, "a Profile has none", **style))
+            self._explain_blanks(records[-1].facts)
             legend = self.figure.legend(
                 lines,
                 [literal(name) for name in labels or map(label, records)],
@@ -132,14 +129,20 @@ class RunFigure:
             self._ended[record] = curves(record)
         return self._ended[record]
 
+    def _explain_blanks(self, facts: Facts) -> None:
+        reason = "not in these files" if facts.source else "" if facts.data else "a Profile has none"
+        for axes in self._plots[1:] if reason else ():
+            if not axes.dataLim.y1 > 0:
+                self._drawn.append(remark(axes, reason))
+
     def _fit_axes(self, clock: str) -> None:
         speed, loss, accuracy = self._plots
         for axes in self._plots:
             axes.relim()
             axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
         end = max(speed.dataLim.x1, accuracy.dataLim.x1, 0) or 1
-        for axes in self._plots:
-            axes.set_xlim(0, end * 1.02)
+        for axes in self._plots:  # a profile covers only a moment of the job whose log gives the accuracy
+            axes.set_xlim(0, 1.02 * (axes.dataLim.x1 if 0 < axes.dataLim.x1 < end / 20 else end))
         speed.set_ylim(0, max(speed.dataLim.y1 * 1.15, 1))
         accuracy.set_ylim(
             max(min(accuracy.dataLim.y0, 0.9) - 0.03, 0) if accuracy.dataLim.y0 <= 1 else 0, 1.005

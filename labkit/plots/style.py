@@ -3,6 +3,7 @@
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.text import Text
 
 PHASES = {
     "data": "#DDCC77",
@@ -39,6 +40,11 @@ def tidy(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left", fontsize=10, y=1.0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8.5, length=3)
+
+
+def remark(axes: Axes, text: str) -> Text:
+    """Say why a plot is empty."""
+    return axes.text(0.5, 0.5, text, ha="center", color="#777777", transform=axes.transAxes)
 
 
 def literal(text: str) -> str:

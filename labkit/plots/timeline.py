@@ -59,7 +59,7 @@ class Timeline:
     def draw(self, record: Record, during: tuple[float, float] | None = None) -> None:
         axes, hosts = self._axes, record.facts.hosts
         self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
-        if (during := during or window(record)) is None:
+        if not record.count("spans") or (during := during or window(record)) is None:
             self._bars.set_verts([])
             return
         start, end = during

@@ -22,7 +22,8 @@ def test_a_path_with_nothing_to_read(command, tmp_path, capsys):
 
 @pytest.mark.parametrize("source", ["run-v1", "torch-ddp", "mxnet-dist-sync", "vgg16-overlap-after.log"])
 def test_a_report_needs_no_other_file(source, tmp_path):
-    assert main(["report", str(DATA / source), "-o", str(page := tmp_path / "page.html")]) == 0
+    page = tmp_path / "page.html"
+    assert main(["report", str(DATA / source), "-o", str(page)]) == 0
     assert set(re.findall(r'(?:src|href)="([^,"]*)', page.read_text("utf-8"))) == {"data:image/png;base64"}
 
 
@@ -32,7 +33,8 @@ def test_a_report_escapes_users_text(tmp_path):
 
     with pytest.raises(labkit.RunError) as failure:
         labkit.train(name="<script>$\\name$", lr=lambda epoch: rate(0) if epoch > 1 else 0.1, cluster=VIRTUAL)
-    assert main(["report", str(failure.value.run.path), "-o", str(page := tmp_path / "page.html")]) == 0
+    page = tmp_path / "page.html"
+    assert main(["report", str(failure.value.run.path), "-o", str(page)]) == 0
     text = page.read_text("utf-8")
     assert "<script" not in text
     assert "&lt;script&gt;error" in text

@@ -30,7 +30,8 @@ def test_another_network(run):
 def test_fixes_are_ranked_and_can_be_tried(run):
     fixes = run.fixes()
     assert fixes.speedup.is_monotonic_decreasing
-    assert fixes.set_index("fix").speedup["allreduce"] > 2
+    rerun = labkit.train(**JOB, kvstore="allreduce", cluster=VIRTUAL).throughput
+    assert fixes.set_index("fix").speedup["allreduce"] == pytest.approx(rerun / run.throughput, rel=0.01)
     assert run.what_if(**fixes.changes[0]).throughput == fixes.throughput[0]
 
 

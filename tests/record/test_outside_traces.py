@@ -294,7 +294,7 @@ def test_a_bad_file_is_named_with_the_place(tmp_path, content, message):
 def test_a_folder_must_hold_one_job(tmp_path):
     with pytest.raises(DataError, match="nowhere cannot be read"):
         read_outside(tmp_path / "nowhere")
-    with pytest.raises(DataError, match="has no PyTorch traces"):
+    with pytest.raises(DataError, match="and has no PyTorch traces"):
         read_outside(tmp_path)
     save(tmp_path / "a.json", ddp_trace(0))
     shutil.copy(MXNET / "rank1_profile.json.gz", tmp_path / "b.json")

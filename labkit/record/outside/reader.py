@@ -43,7 +43,7 @@ def read_outside(path: Path) -> Record:
         kinds = listed(f"{workers[0].path.name} ({source})" for source, workers in traces.items())
         raise DataError(f"{path} mixes {kinds}. Give each job its own folder.")
     if not traces and not logs:
-        problem = f"{path} has no PyTorch traces, MXNet profiles or Speedometer logs directly in it."
+        problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or Speedometer logs."
         raise DataError(" ".join([problem, *notes]))
     job = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
     job.limits += notes
