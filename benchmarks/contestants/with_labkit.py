@@ -1,0 +1,42 @@
+"""labkit, through its public API with its default checks and recording."""
+
+import common
+import numpy as np
+
+import labkit
+
+
+def sums(comm, job, nbytes):
+    x = (comm.empty if job["arrays"] == "comm.empty" else np.empty)(nbytes // 4, "float32")
+    if job["work"] == "pushpull":
+        kv = labkit.kvstore.create("dist_sync", comm)
+        kv.init(0, x)
+    add_up = (lambda: kv.pushpull(0, x)) if job["work"] == "pushpull" else (lambda: comm.allreduce(x))
+    return common.time_sums(
+        nbytes, comm.rank, comm.size, lambda values: np.copyto(x, values), add_up, lambda: x, comm.barrier
+    )
+
+
+def train(job):
+    if job["work"] == "mlp":
+        data, model = {"dataset": str(common.FASHION)}, labkit.nn.mlp(hidden=(1024, 1024))
+    else:
+        data = {"dataset": common.fashion("train"), "validation": common.fashion("t10k")}
+        model = common.torch_model("cnn")
+    settings = {"batch_size": common.BATCH, "lr": common.LR, "momentum": common.MOMENTUM}
+    run = labkit.train(model=model, kvstore=job["kvstore"], steps=common.STEPS, **data, **settings)
+    common.check_accuracy(run.accuracy)
+    timed = run.steps[run.steps.step >= common.WARM_UP].groupby("rank")
+    return (timed.end.max() - timed.start.min()).mean() / (common.STEPS - common.WARM_UP)
+
+
+def main(job):
+    if "sizes" not in job:
+        return [train(job)]
+    settings = {"workers": job["workers"], "servers": int(job["work"] == "pushpull")}
+    settings["transport"] = job.get("transport", "auto")
+    return labkit.spmd(lambda comm: [sums(comm, job, size) for size in job["sizes"]], **settings)[0]
+
+
+if __name__ == "__main__":
+    common.report(main(common.job()))

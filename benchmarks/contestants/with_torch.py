@@ -1,0 +1,35 @@
+"""One rank of PyTorch over gloo: its allreduce, or DistributedDataParallel with fused SGD."""
+
+import common
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
+
+def sums(nbytes):
+    x = torch.empty(nbytes // 4)
+    calls = lambda values: np.copyto(x.numpy(), values), lambda: dist.all_reduce(x), x.numpy, dist.barrier
+    return common.time_sums(nbytes, dist.get_rank(), dist.get_world_size(), *calls)
+
+
+def train(name):
+    module = common.torch_model(name)
+    model = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+    optimizer = torch.optim.SGD(model.parameters(), common.LR, common.MOMENTUM, fused=True)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        cross_entropy(model(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+        optimizer.step()
+
+    predict = torch.no_grad()(lambda x: module(torch.from_numpy(x)).numpy())
+    return common.time_training(dist.get_rank(), dist.get_world_size(), step, predict)
+
+
+if __name__ == "__main__":
+    job = common.job()
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    common.report([*map(sums, job["sizes"])] if "sizes" in job else [train(job["work"])])
+    dist.destroy_process_group()
