@@ -1,7 +1,7 @@
 """Where arrays live: NumPy, CuPy, or nowhere at all. No other module chooses between them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ Array = Any  # a NumPy array, a CuPy array or a Phantom
 Shape = tuple[int, ...]
 Allocator = Callable[[int, DTypeLike], Array]
 
-_BLOCK = 1 << 15  # elements; a few float32 arrays of this length fit a core's own cache
+_BLOCK = 1 << 16  # elements; a few float32 arrays of this length fit a core's own cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +123,18 @@ def blocks(x: Array) -> list[slice]:
     if namespace(x) is not np:
         return [slice(None)]  # on a GPU, each pass is a kernel launch
     return [slice(start, start + _BLOCK) for start in range(0, x.size, _BLOCK)]
+
+
+def add_up(terms: Sequence[Array], out: Array) -> None:
+    """Sum flat arrays in order, at the precision of `out`, which is written just once."""
+    for part in blocks(out):
+        total, (first, *others) = out[part], (term[part] for term in terms)
+        if others:
+            np.add(first, others.pop(0), out=total, dtype=total.dtype)
+        else:
+            total[...] = first
+        for term in others:
+            total += term
 
 
 def square_norm(x: Array) -> float:

@@ -63,11 +63,13 @@ class Optimizer:
                 state[slot] = xp.zeros_like(weights)
         state["t"] = state.get("t", 0) + 1
         for part in blocks(weights):
-            w, g = weights[part], grads[part] * self.rescale_grad  # g is ours to overwrite
+            w, g = weights[part], grads[part]  # g may be another process's memory, so it is never changed
+            if self.rescale_grad != 1:
+                g = g * self.rescale_grad
             if self.clip_gradient is not None:
-                xp.clip(g, -self.clip_gradient, self.clip_gradient, out=g)
+                g = xp.clip(g, -self.clip_gradient, self.clip_gradient)
             if pulled is not None:
-                self._compensate(g, w, pulled[part])
+                g = self._compensated(g, w, pulled[part])
             self._rule(w, g, state["t"], *(state[slot][part] for slot in self.slots))
 
     @classmethod
@@ -79,12 +81,11 @@ class Optimizer:
         return Cost(kernels=1, bytes=self.passes() * weights.nbytes)
 
     def _decayed(self, g: Array, w: Array) -> Array:
-        if self.wd:
-            g += self.wd * w
-        return g
+        return g + self.wd * w if self.wd else g
 
-    def _compensate(self, g: Array, w: Array, pulled: Array) -> None:
+    def _compensated(self, g: Array, w: Array, pulled: Array) -> Array:
         """Most rules take a stale gradient as it is."""
+        return g
 
     def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
         raise NotImplementedError
@@ -102,9 +103,8 @@ class SGD(Optimizer):
 
     def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
         (m,), d = slots, self._decayed(g, w)
-        d *= self.learning_rate
         m *= self.momentum
-        m -= d
+        m -= self.learning_rate * d
         w += m
 
 
@@ -115,11 +115,10 @@ class NAG(SGD):
     name = "nag"
 
     def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
-        (m,), d = slots, self._decayed(g, w)
-        d *= self.learning_rate
+        (m,), step = slots, self.learning_rate * self._decayed(g, w)
         m *= self.momentum
-        m -= d
-        w += self.momentum * m - d
+        m -= step
+        w += self.momentum * m - step
 
 
 @dataclass(kw_only=True)
@@ -133,8 +132,8 @@ class DCASGD(SGD):
     name = "dcasgd"
     lamda: float = 0.04  # MXNet's spelling
 
-    def _compensate(self, g: Array, w: Array, pulled: Array) -> None:
-        g += self.lamda * g * g * (w - pulled)
+    def _compensated(self, g: Array, w: Array, pulled: Array) -> Array:
+        return g + self.lamda * g * g * (w - pulled)
 
 
 @dataclass(kw_only=True)

@@ -80,13 +80,16 @@ class Channel:
 
     def probe(self, source: int | None = None) -> Message:
         """Wait for the next message from `source`, or from anyone."""
+        return self._probe(source, at_once=False)
+
+    def _probe(self, source: int | None, at_once: bool) -> Message:
         address = None if source is None else self._address(source)
         # Other work accounts for its own waiting, and servers and side lanes are idle, not held up.
         if self._operation or self.rank >= self.size or (lane := current_lane()).work or lane.name != "main":
-            parcel = self._endpoint.take(self._space, address)
+            parcel = self._endpoint.take(self._space, address, at_once)
         else:
             with self.work("wait"):
-                parcel = self._endpoint.take(self._space, address)
+                parcel = self._endpoint.take(self._space, address, at_once)
         operation, meta = msgpack.unpackb(parcel.header, strict_map_key=False)
         if operation != self._operation:
             them, us = (name_of(a, self._endpoint.workers) for a in (parcel.source, self._endpoint.address))
@@ -97,7 +100,8 @@ class Channel:
     def recv(self, out: Array, source: int, add: bool = False) -> Any:
         """Wait for the next message from `source`, copy or add it into `out`, and return its `meta`."""
         check_array(out)
-        message = self.probe(source)
+        # The main lane would wait for the rest of a payload outside any span.
+        message = self._probe(source, at_once=bool(self._operation))
         message.read(out, add)
         return message.meta
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Self
 
 from labkit.comm import collectives
 from labkit.comm.allreduce import ALGORITHMS, Algorithm, choose_algorithm, ring_allreduce
@@ -30,10 +31,8 @@ class Comm(Channel):
         ring = algorithm is ring_allreduce
         with collective(self, "allreduce", x, f", algorithm={name}", ring) as comm, _flat(x) as flat:
             meet = partial(collectives.dissemination_barrier, comm)
-            if not (
-                automatic
-                and self._endpoint.native_allreduce(flat, self._addresses[: self.size], comm._space, meet)
-            ):
+            where = self._addresses[: self.size], comm._space, comm._operation
+            if not (automatic and self._endpoint.native_allreduce(flat, *where, meet)):
                 algorithm(comm, flat)
 
     def broadcast(self, x: Array, root: int = 0) -> None:
@@ -90,6 +89,12 @@ class Comm(Channel):
         """Return once every rank has called."""
         with collective(self, "barrier", NOTHING, ring=True) as comm:
             collectives.dissemination_barrier(comm)
+
+    def __copy__(self) -> Self:
+        """Every collective makes one, and `copy`'s general way is five times slower."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def _rooted(self, root: int) -> str:
         if not 0 <= root < self.size:

@@ -32,6 +32,9 @@ class Parcel:
     data: Array
     release: Callable[[], None]
     wire: tuple[float, float] | None  # when it travelled; None if reading `data` is what moves it
+    pour: Callable[[Array, bool], None] | None = (
+        None  # if set, `data` is only an outline: this reads or adds it
+    )
 
 
 class Span(NamedTuple):
@@ -84,11 +87,12 @@ class Endpoint(ABC):
         raise TypeError('Arrays on a GPU need a run with device="gpu".')
 
     def native_allreduce(
-        self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
+        self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
     ) -> bool:
-        """Sum flat `x` with a library's own collective, if there is one for it.
+        """Sum flat `x` with the transport's own collective, if there is one for it.
 
-        Such a library checks nothing and cannot time out, so `meet` is called first: a barrier of our own.
+        `meet` is a barrier of our own, which raises unless all ranks are making the same `call`. A library
+        checks nothing and cannot time out, so it comes first.
         """
         return False
 
@@ -101,8 +105,11 @@ class Endpoint(ABC):
         """Lend contiguous `x` until the handle completes, which may be only once it is released."""
 
     @abstractmethod
-    def take(self, space: str, source: int | None) -> Parcel:
-        """Wait for the next parcel in `space` from `source`, or from anyone."""
+    def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
+        """Wait for the next parcel in `space` from `source`, or from anyone.
+
+        A caller that will read it `at_once` may get it while it is still arriving.
+        """
 
     @abstractmethod
     def spawn(self, lane: str, function: Callable[[], Any]) -> Handle:

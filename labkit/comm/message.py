@@ -44,6 +44,8 @@ class Message:
                     f"{sender} sent {data.size} {data.dtype} values, "
                     f"but {receiver} expected {out.size} {out.dtype} values"
                 )
+            if self._parcel.pour:
+                return self._parcel.pour(out, add)
             if on_gpu(out):
                 data = self._endpoint.to_device(data)
             if out.ndim != 1:

@@ -222,7 +222,7 @@ class ServerStore(Store):
             request.lent.append(lent)
 
     def _take_reply(self) -> None:
-        message = self._replies.probe()
+        message = self._replies._probe(None, at_once=len(self.comm.servers) == 1)  # else they would queue
         request, into, key, step = self._expected.pop(message.meta["reply"])
         if into is None or "error" in message.meta:
             message.read()

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,7 @@ from labkit.comm.comm import Comm
 from labkit.comm.message import Message
 from labkit.comm.work import current_lane
 from labkit.config.straggler import Straggler
-from labkit.device import Array, Cost
+from labkit.device import Array, Cost, add_up
 from labkit.kvstore.codec import Codec
 from labkit.kvstore.compressors import Compressor, compressor_from_meta
 from labkit.kvstore.shard import Shard
@@ -97,17 +99,15 @@ class _Server:
         wait_all(shard.lent)  # earlier replies may still be reading the value
         shard.lent.clear()
         weights = master_of(shard.value, shard.state) if update.keeps_master(shard.value) else shard.value
-        if shard.total is None or shard.total.dtype != weights.dtype:
-            shard.total = weights.copy()
         rank = -1 if shard.synchronous else pushes[0].source
         version, pulled = shard.pulled.get(rank, (shard.version, None))
         summing = Cost(bytes=3 * weights.nbytes * len(pushes))  # each term reads two arrays and writes one
         with comm.work(
             "update", summing + update.cost(weights), nbytes=weights.nbytes, key=shard.key, peer=rank
         ):
-            self._sum(shard, pushes, update.step)
             over_shards = partial(self._sum_over_servers, shard) if update.clip_norm else float
-            applied = update.apply(weights, shard.total, shard.state, over_shards, pulled)
+            with self._sum(shard, pushes, update, weights) as total:
+                applied = update.apply(weights, total, shard.state, over_shards, pulled)
             if weights is not shard.value:
                 shard.value[...] = weights
         shard.outcomes[rank] = {"staleness": shard.version - version, "overflowed": not applied}
@@ -117,17 +117,21 @@ class _Server:
             endpoint_of(comm).recorder.rows["updates"].append(row)
         shard.version += 1
 
-    def _sum(self, shard: Shard, pushes: list[Message], step: int) -> None:
-        total = shard.total
-        assert total is not None
-        for term, push in enumerate(pushes):
-            with push.traced("push", step, shard.key) as grads:
-                if shard.codec:
-                    shard.codec.unpack(grads, total, add=term > 0)
-                elif term:
-                    total += grads
-                else:
-                    total[...] = grads
+    @contextmanager
+    def _sum(self, shard: Shard, pushes: list[Message], update: Update, weights: Array) -> Iterator[Array]:
+        """In rank order. Pushes may lie in the workers' own memory, and are read from there just once."""
+        with ExitStack() as borrowed:
+            terms = [borrowed.enter_context(push.traced("push", update.step, shard.key)) for push in pushes]
+            if len(terms) == 1 and not shard.codec and terms[0].dtype == weights.dtype:
+                yield terms[0]
+                return
+            total = shard.room_for_sum(weights) if update.optimizer else weights
+            if shard.codec:
+                for number, term in enumerate(terms):
+                    shard.codec.unpack(term, total, add=number > 0)
+            else:
+                add_up(terms, total)
+        yield total
 
     def _sum_over_servers(self, shard: Shard, mine: float) -> float:
         """Clipping needs the whole key's norm. Training then has one key, so rounds close together."""

@@ -50,6 +50,11 @@ class Shard:
             self.applied.update(ranks)
             yield pushes
 
+    def room_for_sum(self, weights: Array) -> Array:
+        if self.total is None or self.total.dtype != weights.dtype:
+            self.total = weights.copy()
+        return self.total
+
     def may_read(self, after: int, finished: set[int]) -> bool:
         """Whether a worker that has pushed `after` times may have the value now."""
         if self.max_lag is None:

@@ -43,7 +43,8 @@ class Update:
         """Update `weights`; False if that was skipped. `over_shards` sums a number over the key's shards."""
         optimizer = self.optimizer
         if optimizer is None:
-            weights[...] = grads
+            if grads is not weights:
+                weights[...] = grads
             return True
         if self.clip_norm or self.may_overflow:
             squares = over_shards(square_norm(grads))

@@ -92,8 +92,10 @@ class Dense(Layer):
         return (units,)
 
     def forward(self, x: Array) -> Array:
-        self._shape, self._x = x.shape, wide(x).reshape(len(x), self._inputs)
-        y = self._x @ wide(self.params["weight"]).T  # (batch, units)
+        # With a sample in each column, OpenBLAS makes these products a fifth faster.
+        columns = namespace(x).ascontiguousarray(wide(x).reshape(len(x), self._inputs).T)
+        self._shape, self._x = x.shape, columns.T
+        y = (wide(self.params["weight"]) @ columns).T  # (batch, units)
         y += self.params["bias"]
         return y.astype(x.dtype, copy=False)
 
@@ -106,7 +108,7 @@ class Dense(Layer):
         self.grads["bias"][...] = dy.sum(axis=0)
         if self.first:
             return None
-        return (dy @ wide(self.params["weight"])).reshape(self._shape).astype(dtype, copy=False)
+        return (wide(self.params["weight"]).T @ dy.T).T.reshape(self._shape).astype(dtype, copy=False)
 
 
 @dataclass

@@ -34,6 +34,13 @@ class Mailbox:
                 return
         self._takers[space].append((source, taker))
 
+    def taker(self, space: str, source: int) -> Taker | None:
+        """Who would get a parcel from `source` now."""
+        return next((taker for wanted, taker in self._takers[space] if wanted in (None, source)), None)
+
+    def has(self, space: str, source: int) -> bool:
+        return any(parcel.source == source for parcel in self._parcels[space])
+
     def clear(self) -> None:
         self._parcels.clear()
         self._takers.clear()

@@ -109,7 +109,7 @@ class Arena:
 
 
 class PeerArena:
-    """Another process's arena, mapped read-only as its slabs are first mentioned."""
+    """Another process's arena, mapped as its slabs are first mentioned."""
 
     def __init__(self, pid: int):
         self._pid = pid
@@ -117,6 +117,6 @@ class PeerArena:
 
     def view(self, file: int, offset: int, size: int, dtype: DTypeLike) -> Array:
         if file not in self._slabs:
-            with open(f"/proc/{self._pid}/fd/{int(file)}", "rb") as slab:
-                self._slabs[file] = mmap.mmap(slab.fileno(), 0, access=mmap.ACCESS_READ)
+            with open(f"/proc/{self._pid}/fd/{int(file)}", "r+b") as slab:
+                self._slabs[file] = mmap.mmap(slab.fileno(), 0)
         return np.frombuffer(self._slabs[file], dtype, size, offset)

@@ -11,10 +11,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import BufferedIOBase
-from typing import Any
+from typing import Any, NoReturn
 
 import msgpack
 import numpy as np
@@ -22,18 +22,21 @@ from numpy.typing import DTypeLike
 
 from labkit.comm.channel import NOTHING
 from labkit.comm.endpoint import Endpoint, Handle, Parcel, name_of
-from labkit.device import Array, Cost, Shape, on_gpu
+from labkit.device import Array, Cost, Phantom, Shape, on_gpu
 from labkit.errors import Aborted
 from labkit.record.events import Recorder
 from labkit.runtime.dask.arena import Arena, PeerArena
+from labkit.runtime.dask.inflow import LARGE, Inflow, read_into
 from labkit.runtime.dask.links import SMALL, Frame, Listener, Outbound, Tls
 from labkit.runtime.dask.mpi import MpiSums
+from labkit.runtime.dask.room import MOST_RANKS, Room
 from labkit.runtime.dask.waits import Promise, Threads, Waits
 from labkit.runtime.failure import LANE, MESSAGE, RECEIPT, Failure
-from labkit.runtime.mailbox import Mailbox
+from labkit.runtime.mailbox import Mailbox, Taker
 
 _DATA, _OFFSET, _RECEIPT = range(3)  # the kinds of frame
-_SEGMENT = 1 << 20  # bytes read between signs of progress
+_MOST_ROOMS = 8
+_LINGER = 0.002  # seconds for which a large payload waits on the wire for its receiver
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,15 @@ class SocketEndpoint(Endpoint):
         self._tls = tls
         self._mpi: MpiSums | None = None
         self._origin = time.perf_counter()
-        self._arena = Arena(shared)
+        self.arena = Arena(shared)
         self._peer_arenas: dict[int, PeerArena] = {}
+        self._rooms: dict[str, Room | None] = {}  # by message space
         self._links: dict[int, Outbound] = {}
         self._mailbox = Mailbox()
         self._lock = threading.Lock()  # of the mailbox, and of making links and lanes
+        self._taking = threading.Condition(self._lock)
+        self._hasty: set[Taker] = set()  # those that will read their parcels at once
+        self._hasty_spaces: set[str] = set()
         self._loans: dict[int, tuple[Array, Promise | None]] = {}
         self._loan_numbers = itertools.count()
         self._lanes: dict[str, queue.SimpleQueue[tuple[Callable[[], Any], Promise] | None]] = {}
@@ -86,7 +93,7 @@ class SocketEndpoint(Endpoint):
 
     def empty(self, shape: Shape, dtype: DTypeLike, host: bool = False) -> Array:
         small = math.prod(shape) * np.dtype(dtype).itemsize < SMALL
-        return np.empty(shape, dtype) if small else self._arena.empty(shape, dtype)
+        return np.empty(shape, dtype) if small else self.arena.empty(shape, dtype)
 
     def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:
         if on_gpu(x):
@@ -101,20 +108,27 @@ class SocketEndpoint(Endpoint):
             self._link(to).send(Frame([_DATA, *fields], x.view("uint8").data, promise.keep), priority)
             return promise
         loan = next(self._loan_numbers)
-        if place := self._arena.locate(x):
+        if place := self.arena.locate(x):
             self._loans[loan] = x, promise
         else:  # an ordinary array: lend a copy, and the caller has its own back at once
-            copy = self._arena.empty(x.shape, x.dtype)
+            copy = self.arena.empty(x.shape, x.dtype)
             copy[...] = x
-            self._loans[loan], place, promise = (copy, None), self._arena.locate(copy), self._done
+            self._loans[loan], place, promise = (copy, None), self.arena.locate(copy), self._done
         self._link(to).send(Frame([_OFFSET, *fields, loan, place]), priority)
         return promise
 
-    def take(self, space: str, source: int | None) -> Parcel:
+    def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
         promise = Promise(self.waits, MESSAGE, source)
         with self._lock:
             self._mailbox.take(space, source, promise.keep)
-        return promise.wait()
+            if at_once:
+                self._hasty_spaces.add(space)
+                self._hasty.add(promise.keep)
+                self._taking.notify_all()
+        try:
+            return promise.wait()
+        finally:
+            self._hasty.discard(promise.keep)
 
     def spawn(self, lane: str, function: Callable[[], Any]) -> Handle:
         promise = Promise(self.waits, LANE)
@@ -137,11 +151,17 @@ class SocketEndpoint(Endpoint):
         return cost.seconds
 
     def native_allreduce(
-        self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
+        self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
     ) -> bool:
-        ranks = [rank for address in addresses if (rank := self.contacts[address].mpi_rank) is not None]
-        if not (ranks and MpiSums.can_sum(x)):
+        if self.contacts[self.address].mpi_rank is None:
+            if space not in self._rooms:
+                self._open_room(addresses, space, meet)
+            if room := self._rooms[space]:
+                room.allreduce(x, call, meet)
+            return room is not None
+        if not MpiSums.can_sum(x):
             return False
+        ranks = [rank for address in addresses if (rank := self.contacts[address].mpi_rank) is not None]
         with self._lock:
             mpi = self._mpi = self._mpi or MpiSums(self.waits)
         meet()
@@ -149,6 +169,24 @@ class SocketEndpoint(Endpoint):
             mpi.create(space, ranks)
         mpi.allreduce(space, x)
         return True
+
+    def has_parcel(self, space: str, source: int) -> bool:
+        with self._lock:
+            return self._mailbox.has(space, source)
+
+    def peer_view(self, peer: int, place: Sequence[int], size: int, dtype: DTypeLike) -> Array:
+        """An array in a peer's arena."""
+        if peer not in self._peer_arenas:
+            self._peer_arenas[peer] = PeerArena(self.contacts[peer].pid)
+        try:
+            return self._peer_arenas[peer].view(place[0], place[1], size, dtype)
+        except OSError as error:
+            self.lose(peer, error)
+
+    def lose(self, peer: int, error: OSError) -> NoReturn:
+        """Leave it to the caller's side to find out what became of the peer."""
+        self._lost(peer, error)
+        raise Aborted from error
 
     def begin(self) -> None:
         """Adopt rank 0's clock, by the quickest of a few round trips. All ranks then start together."""
@@ -175,6 +213,8 @@ class SocketEndpoint(Endpoint):
     def finish(self) -> None:
         while waiting := [promise for promise in self._spawned.copy().values() if not promise.done]:
             waiting[0].wait()
+        for room in filter(None, self._rooms.values()):
+            room.part()
 
     def sent(self) -> dict[int, int]:
         """How many frames have been sent to each peer."""
@@ -193,7 +233,10 @@ class SocketEndpoint(Endpoint):
 
     def free(self) -> None:
         """Give the memory back, once the threads have ended."""
-        self._arena.close()
+        self.arena.close()
+        while self._rooms:
+            if room := self._rooms.popitem()[1]:
+                room.close()
         if self._mpi:
             self._mpi.close()
         self._mailbox.clear()
@@ -207,6 +250,17 @@ class SocketEndpoint(Endpoint):
     def _check_running(self) -> None:
         if self.waits.aborted.is_set():
             raise Aborted
+
+    def _open_room(self, addresses: Sequence[int], space: str, meet: Callable[[], None]) -> None:
+        """Or else settle that this group sums by messages. Rooms hold open files, so there are only a few."""
+        self._rooms[space] = None
+        domains = {self.contacts[address].domain for address in addresses}
+        if 1 < len(addresses) <= MOST_RANKS and len(domains) == 1 and None not in domains:
+            meet()
+            crowded = sum(map(bool, self._rooms.copy().values())) >= _MOST_ROOMS
+            room = self._rooms[space] = Room(self, addresses, space)
+            if not room.open(willing=not crowded):
+                self._rooms[space] = None
 
     def _link(self, to: int) -> Outbound:
         self._check_running()
@@ -255,35 +309,42 @@ class SocketEndpoint(Endpoint):
             ):
                 raise ValueError("the frame does not describe its payload")
             if kind == _DATA:
-                data = self._read(stream, size, dtype)
-                parcel = Parcel(source, header, data, _nothing, (min(sent, now := self.time()), now))
+                self._read(space, Parcel(source, header, Phantom(size, dtype), _nothing, None), sent, stream)
             else:
-                parcel = self._borrow(source, header, size, dtype, *loan)
-            with self._lock:
-                self._mailbox.put(space, parcel)
+                self._deliver(space, self._borrow(source, header, size, dtype, *loan))
         self.received[source] += 1
         self.progress += 1
 
-    def _read(self, stream: BufferedIOBase, size: int, dtype: np.dtype[Any]) -> Array:
-        data = self.empty((size,), dtype, host=True)
-        raw = data.view("uint8").data
-        for start in range(0, len(raw), _SEGMENT):
-            segment = raw[start : start + _SEGMENT]
-            if stream.readinto(segment) < len(segment):
-                raise ConnectionError("the peer hung up within a frame")
-            self.progress += 1
-        return data
+    def _read(self, space: str, parcel: Parcel, sent: float, stream: BufferedIOBase) -> None:
+        """Take a payload off the wire: straight to a receiver that is ready for it, else to a buffer."""
+        outline, source = parcel.data, parcel.source
+        if outline.nbytes >= LARGE and space in self._hasty_spaces:
+            inflow = Inflow(self.waits, source, outline)
+            with self._taking:
+                ready = self._taking.wait_for(
+                    lambda: self._mailbox.taker(space, source) in self._hasty, _LINGER
+                )
+                if ready:
+                    self._mailbox.put(space, replace(parcel, release=inflow.release, pour=inflow.pour))
+            if ready:
+                return inflow.serve(stream, self._note_progress)
+        parcel.data = self.empty(outline.shape, outline.dtype, host=True)
+        read_into(stream, parcel.data, False, self._note_progress)
+        parcel.wire = min(sent, now := self.time()), now
+        self._deliver(space, parcel)
+
+    def _deliver(self, space: str, parcel: Parcel) -> None:
+        with self._lock:
+            self._mailbox.put(space, parcel)
+
+    def _note_progress(self) -> None:
+        self.progress += 1
 
     def _borrow(
         self, source: int, header: bytes, size: int, dtype: np.dtype[Any], loan: int, place: list[int]
     ) -> Parcel:
-        if source not in self._peer_arenas:
-            self._peer_arenas[source] = PeerArena(self.contacts[source].pid)
-        try:
-            data = self._peer_arenas[source].view(place[0], place[1], size, dtype)
-        except OSError as error:
-            self._lost(source, error)
-            raise
+        data = self.peer_view(source, place, size, dtype)
+        data.flags.writeable = False
         return Parcel(
             source, header, data, lambda: self._link(source).send(Frame([_RECEIPT, loan]), 1e9), None
         )

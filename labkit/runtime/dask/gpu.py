@@ -15,7 +15,7 @@ import cupy
 import cupyx
 from numpy.typing import DTypeLike
 
-from labkit.comm.endpoint import Handle, Span
+from labkit.comm.endpoint import Handle, Parcel, Span
 from labkit.comm.work import current_lane, enter_lane
 from labkit.device import Array, Shape, on_gpu
 from labkit.runtime.dask.endpoint import SocketEndpoint
@@ -74,6 +74,9 @@ class GpuEndpoint(SocketEndpoint):
         self._staged = self.spawn("staging", stage)
         return _Staged(self._staged)
 
+    def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
+        return super().take(space, source)  # a socket cannot be read into a GPU's memory
+
     def to_device(self, data: Array) -> Array:
         x, pinned = cupy.empty(data.shape, data.dtype), cupyx.empty_pinned(data.shape, data.dtype)
         pinned[...] = data
@@ -82,10 +85,10 @@ class GpuEndpoint(SocketEndpoint):
         return x
 
     def native_allreduce(
-        self, x: Array, addresses: Sequence[int], space: str, meet: Callable[[], None]
+        self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
     ) -> bool:
         if not (on_gpu(x) and self.contacts[self.address].nccl and NcclSums.can_sum(x)):
-            return not on_gpu(x) and super().native_allreduce(x, addresses, space, meet)
+            return not on_gpu(x) and super().native_allreduce(x, addresses, space, call, meet)
         meet()
         self._nccl.allreduce(x, addresses, space)
         return True

@@ -20,6 +20,7 @@ from typing import Any
 
 import msgpack
 
+from labkit.errors import Aborted
 from labkit.runtime.dask.waits import Threads
 
 SMALL = 1 << 16  # bytes; below this, copying a payload into its frame is quicker than any alternative
@@ -43,6 +44,12 @@ def _hang_up(connection: socket.socket) -> None:
     with suppress(OSError):
         # Unlike `close`, this wakes a thread blocked on it. It goes beneath TLS, which that thread is using.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+def _stop_pacing(connection: socket.socket) -> None:
+    """Within a host there is no congestion to control, and BBR's pacing can triple a transfer's time."""
+    with suppress(AttributeError, OSError):  # only Linux has the option
+        connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, "TCP_CONGESTION"), b"reno")  # noqa: B009
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,8 @@ class Outbound:
         try:
             with self._connect(place) as self._socket:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._nearby:
+                    _stop_pacing(self._socket)
                 with self._socket.makefile("rb") as stream:
                     self._socket.sendall(answer(stream.read(_CHALLENGE)))
                 self._socket.settimeout(None)
@@ -185,7 +194,15 @@ class Listener:
 
     def _serve(self, connection: socket.socket) -> None:
         self._connections.add(connection)
-        malformed = (OSError, ValueError, TypeError, LookupError, struct.error, msgpack.UnpackException)
+        malformed = (
+            Aborted,
+            OSError,
+            ValueError,
+            TypeError,
+            LookupError,
+            struct.error,
+            msgpack.UnpackException,
+        )
         with connection, BufferedReader(connection.makefile("rb", 0), SMALL) as stream, suppress(*malformed):
             if not self._closed and (caller := self._identify(connection, stream)) is not None:
                 while True:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from labkit.errors import Aborted
 from labkit.runtime.failure import Stall, place_of
@@ -11,15 +11,42 @@ from labkit.runtime.failure import Stall, place_of
 _GLANCE = 0.05  # seconds between a blocked thread's looks at whether the run is over
 
 
+class Awaited(Protocol):
+    """`wants` and `peer` say what it is, for the report of a deadlock."""
+
+    @property
+    def wants(self) -> str: ...
+    @property
+    def peer(self) -> int | None: ...
+    @property
+    def done(self) -> bool: ...
+
+    def block(self, seconds: float) -> bool:
+        """Sleep until it is done, for at most so long, and say whether it is."""
+
+
 class Waits:
     def __init__(self, address: int):
         self.aborted = threading.Event()
-        self.blocked: dict[int, Promise] = {}  # by thread
+        self.blocked: dict[int, Awaited] = {}  # by thread
         self._address = address
 
     def sleep(self, seconds: float) -> None:
         if self.aborted.wait(seconds):
             raise Aborted
+
+    def until(self, awaited: Awaited, meanwhile: Callable[[], None] | None = None) -> None:
+        """Block the calling thread. `meanwhile` is called at each glance."""
+        thread = threading.get_ident()
+        self.blocked[thread] = awaited
+        try:
+            while not awaited.block(_GLANCE):
+                if self.aborted.is_set():
+                    raise Aborted
+                if meanwhile:
+                    meanwhile()
+        finally:
+            self.blocked.pop(thread, None)
 
     def stalls(self) -> dict[int, Stall]:
         """What each blocked thread is waiting for, and where."""
@@ -51,20 +78,16 @@ class Promise:
         self._gate.release()
 
     def wait(self) -> Any:
-        waits = self._waits
         if not self.done:
-            thread = threading.get_ident()
-            waits.blocked[thread] = self
-            try:
-                while not self._gate.acquire(timeout=_GLANCE):
-                    if waits.aborted.is_set():
-                        raise Aborted
-                self._gate.release()  # for the next waiter
-            finally:
-                del waits.blocked[thread]
-        if waits.aborted.is_set():
+            self._waits.until(self)
+        if self._waits.aborted.is_set():
             raise Aborted
         return self._value
+
+    def block(self, seconds: float) -> bool:
+        if opened := self._gate.acquire(timeout=seconds):
+            self._gate.release()  # for the next waiter
+        return opened
 
 
 class Threads:

@@ -55,7 +55,7 @@ class VirtualEndpoint(Endpoint):
         self._simulation.topology.send(self.address, to, x.nbytes, priority, deliver)
         return promise
 
-    def take(self, space: str, source: int | None) -> Parcel:
+    def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
         promise = Promise(self._simulator, self.address, MESSAGE, source)
         self.mailbox.take(space, source, promise.keep)
         return promise.wait()
