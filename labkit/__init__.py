@@ -22,6 +22,7 @@ _HOMES = {
     "Strategy": "kvstore.strategies",
     "Straggler": "config.straggler",
     "VirtualCluster": "config.cluster",
+    "bench": "experiment.bench",
     "calibrate": "experiment.calibrate",
     "check": "experiment.check",
     "compare": "experiment.compare",

@@ -125,16 +125,35 @@ def blocks(x: Array) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, x.size, _BLOCK)]
 
 
-def add_up(terms: Sequence[Array], out: Array) -> None:
-    """Sum flat arrays in order, at the precision of `out`, which is written just once."""
-    for part in blocks(out):
-        total, (first, *others) = out[part], (term[part] for term in terms)
-        if others:
-            np.add(first, others.pop(0), out=total, dtype=total.dtype)
-        else:
-            total[...] = first
+class Sum:
+    """Flat arrays on the host, added in order and at the precision of `dtype`, only as slices are asked for.
+
+    A reader that goes by `blocks` gets each one while it is in cache, and the whole is never written out.
+    """
+
+    def __init__(self, terms: Sequence[Array], dtype: DTypeLike):
+        self._terms, self._dtype = terms, dtype
+
+    def __getitem__(self, part: slice) -> Array:
+        return (
+            self._add(part, None)
+            if len(self._terms) > 1
+            else self._terms[0][part].astype(self._dtype, copy=False)
+        )
+
+    def write(self, out: Array) -> None:
+        for part in blocks(out):
+            if len(self._terms) > 1:
+                self._add(part, out[part])
+            else:
+                out[part] = self[part]
+
+    def _add(self, part: slice, out: Array | None) -> Array:
+        first, second, *others = (term[part] for term in self._terms)
+        total = np.add(first, second, out=out, dtype=self._dtype)
         for term in others:
             total += term
+        return total
 
 
 def square_norm(x: Array) -> float:

@@ -43,6 +43,8 @@ def opened(arguments: argparse.Namespace, processes: int | None) -> Iterator[Any
         raise ConfigError(
             "--launcher starts a cluster, so it cannot be combined with --cluster or --virtual."
         )
+    if arguments.cluster and getattr(arguments, "virtual", None) is not None:
+        raise ConfigError("--virtual cannot be combined with --cluster.")
     if (launcher == "ssh") != bool(arguments.hostfile):
         raise ConfigError("--launcher ssh and -H go together.")
     if launcher == "local":

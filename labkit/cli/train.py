@@ -1,58 +1,22 @@
 """Train a model, and save the run."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from labkit.cli import clusters, mxnet
+from labkit.cli import clusters, mxnet, values
 from labkit.errors import ConfigError, check_choice
-
-
-def _numbers(text: str) -> list[float]:
-    return [float(number) for number in text.split(",") if number.strip()]
-
-
-def _fraction_or_dataset(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def _name_or_position(text: str) -> int | str:
-    return int(text) if text.removeprefix("-").isdecimal() else text
-
-
-def _name_or_json(text: str) -> Any:
-    try:
-        return json.loads(text) if text.lstrip().startswith("{") else text
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f'{text} is not JSON, such as {{"type": "topk", "ratio": 0.1}}'
-        ) from None
-
-
-def _pairs(text: str) -> dict[str, Any]:
-    """From "a=1,b=2", or JSON. The settings' own checks turn the values into numbers."""
-    if text.lstrip().startswith("{"):
-        return _name_or_json(text)
-    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
-    if not all(sign for _, sign, _ in pairs):
-        raise argparse.ArgumentTypeError(f"{text!r} should look like name=value,name=value")
-    return {name.strip(): value.strip() for name, _, value in pairs}
-
 
 # Every setting that a command line can express: how to read it, and its help.
 _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
     "what to train": {
         "model": (str, "a built-in model (mlp)"),
         "dataset": (str, "a name or a path (digits)"),
-        "label": (_name_or_position, "the column of a table that has the labels"),
-        "validation": (_fraction_or_dataset, "a fraction to hold out, or a dataset"),
+        "label": (values.name_or_position, "the column of a table that has the labels"),
+        "validation": (values.fraction_or_dataset, "a fraction to hold out, or a dataset"),
         "epochs": (int, "(20)"),
         "steps": (int, "of each worker; replaces the default epochs"),
         "max_seconds": (float, "end after this long"),
@@ -71,7 +35,7 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
         "momentum": (float, "(0.9)"),
         "wd": (float, "weight decay (0)"),
         "clip_norm": (float, "the largest norm of a gradient"),
-        "lr_epochs": (_numbers, "epochs at which the rate drops, such as 10,15"),
+        "lr_epochs": (values.numbers, "epochs at which the rate drops, such as 10,15"),
         "lr_factor": (float, "of each drop (0.1)"),
         "warmup_epochs": (float, "(0)"),
         "lr_scaling": (str, "linear or sqrt, with the number of workers"),
@@ -81,7 +45,10 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
         "kvstore": (str, "dist_sync, dist_async, dist_ssp, dist_device_sync, allreduce, zero or local_sgd"),
         "bucket_mb": (float, "(25)"),
         "algorithm": (str, "of allreduce: naive, ring, tree, halving_doubling or hierarchical (auto)"),
-        "compression": (_name_or_json, "fp16, bf16, 2bit, 1bit, topk or powersgd, or JSON with arguments"),
+        "compression": (
+            values.name_or_json,
+            "fp16, bf16, 2bit, 1bit, topk or powersgd, or JSON with arguments",
+        ),
         "placement": (str, "of shards: balanced or hashed (balanced)"),
         "max_lag": (int, "of dist_ssp (2)"),
         "local_steps": (int, "of local_sgd (4)"),
@@ -90,7 +57,7 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
     "where to run": {
         "workers": (int, "(2)"),
         "servers": (int, "(1 where the store has any)"),
-        "rank_order": (_numbers, "the place of each rank, such as 1,0"),
+        "rank_order": (values.numbers, "the place of each rank, such as 1,0"),
         "device": (str, "(auto)"),
         "transport": (str, "(auto)"),
         "timeout": (float, "seconds without progress (60)"),
@@ -124,13 +91,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--straggler",
         "--stragglers",
-        type=_pairs,
+        type=values.pairs,
         action="append",
         metavar="SPEC",
         help="such as rank=0,phase=data,delay=0.02",
     )
     where.add_argument(
-        "--virtual", type=_pairs, nargs="?", const={}, metavar="SPEC", help="such as network=10gbe,gpu=v100"
+        "--virtual",
+        type=values.pairs,
+        nargs="?",
+        const={},
+        metavar="SPEC",
+        help="such as network=10gbe,gpu=v100",
     )
     parser.add_argument(
         *spellings("log_every"), type=int, default=20, metavar="N", help="steps a log line (20)"
@@ -152,8 +124,6 @@ def to_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.straggler:
         settings["stragglers"] = arguments.straggler
     if arguments.virtual is not None:
-        if arguments.cluster:
-            raise ConfigError("--virtual cannot be combined with --cluster.")
         settings["cluster"] = VirtualCluster(**{"gpus_per_host": per_machine or 1} | arguments.virtual)
         if arguments.device is None:
             settings.pop("device", None)  # --gpus has been taken to mean virtual ones

@@ -15,7 +15,7 @@ from labkit.comm.comm import Comm
 from labkit.comm.message import Message
 from labkit.comm.work import current_lane
 from labkit.config.straggler import Straggler
-from labkit.device import Array, Cost, add_up
+from labkit.device import Array, Cost, Sum
 from labkit.kvstore.codec import Codec
 from labkit.kvstore.compressors import Compressor, compressor_from_meta
 from labkit.kvstore.shard import Shard
@@ -122,15 +122,15 @@ class _Server:
         """In rank order. Pushes may lie in the workers' own memory, and are read from there just once."""
         with ExitStack() as borrowed:
             terms = [borrowed.enter_context(push.traced("push", update.step, shard.key)) for push in pushes]
-            if len(terms) == 1 and not shard.codec and terms[0].dtype == weights.dtype:
-                yield terms[0]
+            if update.optimizer and not (shard.codec or update.needs_norm):
+                yield Sum(terms, weights.dtype)
                 return
             total = shard.room_for_sum(weights) if update.optimizer else weights
             if shard.codec:
                 for number, term in enumerate(terms):
                     shard.codec.unpack(term, total, add=number > 0)
             else:
-                add_up(terms, total)
+                Sum(terms, total.dtype).write(total)
         yield total
 
     def _sum_over_servers(self, shard: Shard, mine: float) -> float:

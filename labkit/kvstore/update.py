@@ -25,6 +25,11 @@ class Update:
         rule, *rest = meta
         return cls(rule and OPTIMIZERS[rule[0]](**rule[1]), *rest)
 
+    @property
+    def needs_norm(self) -> bool:
+        """Whether all of the gradient must be seen before any of it is applied."""
+        return bool(self.clip_norm or self.may_overflow)
+
     def keeps_master(self, value: Array) -> bool:
         """Whether `value` is only a half-precision copy of float32 weights, which are what is updated."""
         return self.optimizer is not None and self.optimizer.multi_precision and value.dtype == "float16"
@@ -46,7 +51,7 @@ class Update:
             if grads is not weights:
                 weights[...] = grads
             return True
-        if self.clip_norm or self.may_overflow:
+        if self.needs_norm:
             squares = over_shards(square_norm(grads))
             if self.may_overflow and not math.isfinite(squares):
                 return False

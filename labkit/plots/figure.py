@@ -21,7 +21,7 @@ from PIL import Image
 
 from labkit.plots.curves import Curves, curves
 from labkit.plots.style import RUNS, change_label, literal, remark, tidy
-from labkit.plots.timeline import Timeline
+from labkit.plots.timeline import Timeline, Window
 from labkit.record.record import Facts, Record
 
 _MOST_MARKS = 12
@@ -30,18 +30,30 @@ _MOST_MARKS = 12
 class Picture(Figure):
     """A figure that a notebook shows by itself, with no pyplot and no backend chosen."""
 
-    def _repr_png_(self) -> bytes:
-        return self.png()
+    SHARP = 200  # dots an inch; it is shown at half that, so that it stays sharp on a dense screen
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png(), {"width": round(self.get_figwidth() * self.SHARP / 2)}
 
     def html(self) -> str:
         """An image that needs no file beside it."""
-        data = base64.b64encode(self.png()).decode()
-        style = f"width: {self.get_figwidth() * 100:.0f}px; max-width: 100%"
-        return f'<img alt="plots" style="{style}" src="data:image/png;base64,{data}">'
+        png, size = self._repr_png_()
+        style = f"width: {size['width']}px; max-width: 100%"
+        return (
+            f'<img alt="plots" style="{style}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+        )
 
     def png(self) -> bytes:
-        canvas = self.canvas if isinstance(self.canvas, FigureCanvasAgg) else FigureCanvasAgg(self)
-        canvas.draw()
+        dpi, self.dpi = self.dpi, self.SHARP
+        try:
+            FigureCanvasAgg(self).draw()
+            return self.encoded()
+        finally:
+            self.dpi = dpi
+
+    def encoded(self) -> bytes:
+        """What is on the canvas now, as a PNG."""
+        canvas: Any = self.canvas
         pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         pixels.convert("RGB").save(file := io.BytesIO(), "png", compress_level=1)
         return file.getvalue()
@@ -57,19 +69,11 @@ def timeline_figure(record: Record) -> Picture:
 class RunFigure:
     """Without the `timeline`, the `lower` axes are the caller's."""
 
-    def __init__(self, timeline: bool = True):
-        self.figure = Picture(figsize=(11, 5), dpi=100)
-        grid = self.figure.add_gridspec(
-            2,
-            3,
-            left=0.07,
-            right=0.985,
-            top=0.875,
-            bottom=0.09,
-            hspace=0.56,
-            wspace=0.2,
-            height_ratios=(1, 1.35),
-        )
+    def __init__(self, timeline: bool = True, height: float = 5):
+        self.figure = Picture(figsize=(11, height), dpi=100)
+        margins = {"left": 0.07, "right": 0.985, "top": 1 - 0.56 / height, "bottom": 0.42 / height}
+        gap = 0.66 / ((height - 1.64) / 2)  # of the rows' mean height
+        grid = self.figure.add_gridspec(2, 3, hspace=gap, wspace=0.2, height_ratios=(1, 1.5), **margins)
         self._plots = speed, loss, accuracy = [
             self.figure.add_subplot(grid[0, column]) for column in range(3)
         ]
@@ -84,14 +88,16 @@ class RunFigure:
         loss.set_yscale("log")
         loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
         self.lower = self.figure.add_subplot(grid[1, :])
-        self._timeline = Timeline(self.lower) if timeline else None
-        if not timeline:
+        self._has_timeline = timeline
+        if timeline:
+            self.timeline = Timeline(self.lower)
+        else:
             self.lower.set_position(self.lower.get_position().shrunk(0.9, 1))  # room for a legend
         self._drawn: list[Artist] = []
         self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
     def draw(
-        self, records: Sequence[Record], during: tuple[float, float] | None = None, labels: Sequence[str] = ()
+        self, records: Sequence[Record], during: Window | None = None, labels: Sequence[str] = ()
     ) -> Picture:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
@@ -118,8 +124,8 @@ class RunFigure:
             )
             self._drawn.append(legend)
             self._mark_changes(records[-1])
-            if self._timeline:
-                self._timeline.draw(records[-1], during)
+            if self._has_timeline:
+                self.timeline.draw(records[-1], during)
         return self.figure
 
     def _curves(self, record: Record) -> Curves:
@@ -142,15 +148,21 @@ class RunFigure:
             axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
         end = max(speed.dataLim.x1, accuracy.dataLim.x1, 0) or 1
         for axes in self._plots:  # a profile covers only a moment of the job whose log gives the accuracy
-            axes.set_xlim(0, 1.02 * (axes.dataLim.x1 if 0 < axes.dataLim.x1 < end / 20 else end))
-        speed.set_ylim(0, max(speed.dataLim.y1 * 1.15, 1))
+            axes.set_xlim(
+                0, self._rounded(1.02 * (axes.dataLim.x1 if 0 < axes.dataLim.x1 < end / 20 else end))
+            )
+        speed.set_ylim(0, self._rounded(max(speed.dataLim.y1 * 1.15, 1)))
         accuracy.set_ylim(
             max(min(accuracy.dataLim.y0, 0.9) - 0.03, 0) if accuracy.dataLim.y0 <= 1 else 0, 1.005
         )
         low, high = (loss.dataLim.minposy, loss.dataLim.y1) if loss.dataLim.y1 > 0 else (0.1, 1)
-        low, high = min(low / 1.3, high / 3), high * 1.3
+        low, high = self._rounded(min(low / 1.3, high / 3), up=False), self._rounded(high * 1.3)
         loss.set_ylim(low, high)
         loss.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,), numticks=6))
+
+    def _rounded(self, limit: float, up: bool = True) -> float:
+        """For a figure that would rather not move its axes at every frame."""
+        return limit
 
     def _mark_changes(self, record: Record) -> None:
         speed = self._plots[0]

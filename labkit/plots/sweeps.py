@@ -1,9 +1,10 @@
-"""Plots of a sweep: scaling efficiency, and time to accuracy."""
+"""Plots of many runs or timings: scaling efficiency, time to accuracy, and bandwidth."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter, NullLocator, PercentFormatter
 
 from labkit.plots.figure import Picture
 from labkit.plots.style import RUNS, literal, tidy
@@ -14,16 +15,10 @@ def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
     figure = Picture(figsize=(11, 3.4), layout="constrained")
     speed, efficiency = figure.subplots(1, 2)
     for number, (name, cells) in enumerate(series.items()):
-        style = {
-            "color": RUNS[number % len(RUNS)],
-            "marker": "os^D"[number % 4],
-            "markersize": 4,
-            "capsize": 2,
-        }
         for axes, column in ((speed, "throughput"), (efficiency, "efficiency")):
             y = cells.groupby("workers")[column].agg(["median", "min", "max"])
             spread = [y["median"] - y["min"], y["max"] - y["median"]]
-            axes.errorbar(y.index, y["median"], spread, label=literal(name), **style)
+            axes.errorbar(y.index, y["median"], spread, label=literal(name), capsize=2, **_line(number))
     counts = sorted({int(count) for cells in series.values() for count in cells["workers"]})
     for axes, title in ((speed, "Throughput"), (efficiency, "Scaling efficiency")):
         tidy(axes, title)
@@ -66,3 +61,24 @@ def accuracy_figure(
     tidy(curves, "Validation accuracy")
     tidy(reached, f"Time to {target:.0%}")
     return figure
+
+
+def bandwidth_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
+    """Each series has `size`, `time` and `busbw`."""
+    figure = Picture(figsize=(11, 3.4), layout="constrained")
+    time, bandwidth = figure.subplots(1, 2)
+    for number, (name, rows) in enumerate(series.items()):
+        time.loglog(rows["size"], rows["time"], label=literal(name), **_line(number))
+        bandwidth.plot(rows["size"], rows["busbw"] / 1e9, **_line(number))
+    for axes, title in ((time, f"Time ({clock})"), (bandwidth, "Bus bandwidth (GB/s)")):
+        tidy(axes, title)
+        axes.set(xscale="log", xlabel="size of the array")
+        axes.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
+    time.yaxis.set(major_formatter=EngFormatter("s"), minor_formatter=NullFormatter())
+    bandwidth.set_ylim(0)
+    time.legend(frameon=False, fontsize=8.5)
+    return figure
+
+
+def _line(number: int) -> dict[str, Any]:
+    return {"color": RUNS[number % len(RUNS)], "marker": "os^D"[number % 4], "markersize": 4}

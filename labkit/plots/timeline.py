@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba_array
@@ -19,7 +20,10 @@ _BANDS = {"main": (0.06, 0.52), "send": (0.56, 0.73), "receive": (0.75, 0.92), "
 _SERVER_BAND = (0.2, 0.8)
 
 
-def window(record: Record) -> tuple[float, float] | None:
+Window = tuple[float, float]  # seconds
+
+
+def window(record: Record) -> Window | None:
     """The slowest worker's last few steps, while every worker was still going. Without steps, everything."""
     steps, spans = record.columns("steps"), record.columns("spans")
     if not len(steps["end"]):
@@ -50,19 +54,27 @@ class Timeline:
     def __init__(self, axes: Axes):
         self._axes = axes
         self._bars = PolyCollection([], linewidths=0, snap=False)  # snapped, a thin bar can vanish
-        self._phases: dict[str, str] | None = None
+        self._phases: dict[str, str] = {}
         self._rows: list[str] = []
+        self._width = 0.0
+        self._origin = axes.annotate(
+            "", (1, 0), (0, -17), "axes fraction", "offset points", ha="right", va="top", fontsize=9
+        )
+        self.moving: list[Artist] = [self._bars, self._origin]  # what changes from frame to frame
         axes.add_collection(self._bars)
         axes.set_yticks([])
         tidy(axes, "Timeline")
 
-    def draw(self, record: Record, during: tuple[float, float] | None = None) -> None:
+    def draw(self, record: Record, during: Window | None = None) -> None:
         axes, hosts = self._axes, record.facts.hosts
         self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
         if not record.count("spans") or (during := during or window(record)) is None:
             self._bars.set_verts([])
             return
         start, end = during
+        if not (record.facts.live and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
+            self._width = end - start  # else a live run's scale would tremble
+        start = end - self._width
         spans = record.columns("spans")
         rows = np.flatnonzero((spans["end"] > start) & (spans["start"] < end))
         spans, words = {name: column[rows] for name, column in spans.items()}, record.words()
@@ -77,9 +89,14 @@ class Timeline:
         self._bars.set_verts(corners.transpose(2, 0, 1))
         colours = phase_colours([words[code] for code in np.unique(spans["phase"])])
         self._bars.set_facecolor(to_rgba_array([colours.get(word, "none") for word in words])[spans["phase"]])
-        axes.set_xlim(0, (end - start) * per_second)
-        axes.set_xlabel(f"{record.facts.clock} time ({unit}), from {start:.3f} s into the run", fontsize=9)
-        self._label_phases(colours)
+        axes.set_xlim(0, self._width * per_second)
+        axes.set_xlabel(f"{record.facts.clock} time ({unit})", fontsize=9, labelpad=1)
+        self._origin.set_text(f"from {start:.3f} s into the run")
+        self._label_phases(phase_colours([*colours, *self._phases]) if record.facts.live else colours)
+
+    def layout(self) -> object:
+        """It changes when anything but what is `moving` does."""
+        return self._width, self._axes.get_xlabel(), self._rows, self._phases
 
     def _label_rows(self, rows: list[str]) -> None:
         if rows and rows != self._rows:

@@ -8,8 +8,8 @@ import html
 import math
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from labkit.experiment.launch import start
 from labkit.experiment.plan import make_plan
 from labkit.experiment.run import Run, load
 from labkit.nn.profile import Profile
-from labkit.plots.figure import RunFigure
+from labkit.plots.live import LiveFigure
 from labkit.ui.controls import Controls
 from labkit.ui.saved import SavedRuns
 from labkit.ui.verdict import Verdict
@@ -34,9 +34,8 @@ from labkit.ui.verdict import Verdict
 _DEFAULTS = {"model": "mlp-wide", "bucket_mb": 1, "lr": 0.01}
 _TIME_LIMIT = 300  # seconds
 _PACE, _PROFILE_PACE = 40, 4  # virtual steps played in a real second
-_FRAME_TIME = 0.5  # seconds, at least
-_DRAWING_SHARE = 0.1  # of a core, at most; the ranks need the rest
 _MOST_OVERLAYS = 8
+_HEIGHT = 3.8  # inches
 
 
 class Lab:
@@ -51,7 +50,7 @@ class Lab:
         self._runs: list[Run] = []  # the latest few
         self._earlier: list[Path] = []  # the others are on disk
         self._overlays: list[Run] = []
-        self._figure = RunFigure()
+        self._figure = LiveFigure(_HEIGHT)
         self._drawing = threading.RLock()
 
         self._start = widgets.Button(description="Start", button_style="success", icon="play")
@@ -153,19 +152,20 @@ class Lab:
     def _forget(self) -> None:
         self._overlays = self._overlays[-1:] if self._live() else []
         with self._drawing:
-            self._figure = RunFigure()
+            self._figure = LiveFigure(_HEIGHT)
             self._draw()
 
     def _reopen(self, runs: list[Run]) -> None:
         """A run that is going stays last, so that it keeps the timeline."""
         self._overlays = [*runs, *filter(None, [self._live()])][-_MOST_OVERLAYS:]
         self._draw()
+        self._judge()
 
     def _unfold(self, _: object) -> None:
         if self._is_open(self._saved.box):
             self._saved.refresh()
         elif self._is_open(self._verdict.evidence):
-            self._draw()
+            self._judge()
 
     def _is_open(self, panel: Any) -> bool:
         return self._panels.selected_index == self._panels.children.index(panel)
@@ -198,19 +198,19 @@ class Lab:
 
     def _follow(self, run: Run) -> None:
         """Draw until this run ends or another takes its place. Until there are steps, look often."""
-        next_frame = 0.0
+        frames, verdicts = _Ration(0.5, 0.05), _Ration(1.5, 0.015)
         while run is self.run:
             with suppress(TimeoutError, RunError):
                 run.wait(0.1)
             ended = not run._record.facts.live
-            if ended or time.monotonic() >= next_frame:
-                self._show_status()
-                if ended or len(run._record.columns("steps")["step"]):
-                    began = time.thread_time()
-                    self._draw()
-                    next_frame = time.monotonic() + max(
-                        _FRAME_TIME, (time.thread_time() - began) / _DRAWING_SHARE
-                    )
+            if ended or frames.due():
+                with frames.spending() if run._record.count("steps") else nullcontext():
+                    self._show_status()
+                    if ended or run._record.count("steps"):
+                        self._draw()
+            if ended or (verdicts.due() and run._record.count("steps")):
+                with verdicts.spending():
+                    self._judge()
             if ended:
                 return
 
@@ -225,10 +225,29 @@ class Lab:
 
     def _draw(self) -> None:
         with self._drawing:
-            self._image.value = self._figure.draw([run._record for run in self._overlays]).png()
+            self._image.value = self._figure.frame([run._record for run in self._overlays])
+
+    def _judge(self) -> None:
+        with self._drawing:
             self._verdict.show(
                 self._overlays[-1] if self._overlays else None, self._is_open(self._verdict.evidence)
             )
+
+
+class _Ration:
+    """Spaces a task out, to at least `seconds` apart and at most a `share` of a core. Ranks need the rest."""
+
+    def __init__(self, seconds: float, share: float):
+        self._seconds, self._share, self._next = seconds, share, 0.0
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began, cpu = time.monotonic(), time.thread_time()
+        yield
+        self._next = began + max(self._seconds, (time.thread_time() - cpu) / self._share)
 
 
 def _cores(run: Run | None, cluster: Any) -> int | None:

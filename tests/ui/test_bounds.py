@@ -1,4 +1,4 @@
-"""What the dashboard holds and draws must not grow with use. benchmarks/dashboard.py has the times."""
+"""What the dashboard holds and draws must not grow with use."""
 
 import gc
 import threading

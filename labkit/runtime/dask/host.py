@@ -32,8 +32,9 @@ def _serve(scratch: str) -> None:
         {
             # A fork server imports Dask once for all workers, but forking is safe only on Linux.
             "distributed.worker.multiprocessing-method": "forkserver" if sys.platform == "linux" else "spawn",
-            # By default glibc is told to trim eagerly, so every large temporary faults its pages in again.
-            "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+            # Else glibc hands a step's temporaries back to the system, and their pages fault in again.
+            "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 128 << 20,
+            "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 32 << 20,
             # These wake up every few milliseconds, and would take the interpreter away from a rank.
             "distributed.worker.profile.enabled": False,
             "distributed.admin.tick.interval": "1s",

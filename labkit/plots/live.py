@@ -1,0 +1,47 @@
+"""A run's figure, frame after frame.
+
+Laying out ticks and text is most of what a figure costs. So limits move in coarse jumps, all that stays
+put between them is kept as pixels, and a frame draws only its lines and bars on top.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from labkit.plots.figure import RunFigure
+from labkit.plots.timeline import Window
+from labkit.record.record import Record
+
+
+class LiveFigure(RunFigure):
+    def __init__(self, height: float):
+        super().__init__(height=height)
+        self.figure.set_dpi(self.figure.SHARP)
+        self._canvas = FigureCanvasAgg(self.figure)
+        self._going = False
+        self._backdrop: Any = None
+        self._backdrop_of: object = None
+
+    def frame(self, records: Sequence[Record], during: Window | None = None) -> bytes:
+        """A PNG."""
+        self._going = any(record.facts.live for record in records)
+        figure = self.draw(records, during)
+        moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
+        fixed = [(axes.viewLim.bounds, axes.get_xlabel()) for axes in self._plots], self.timeline.layout()
+        legends = [text.get_text() for legend in figure.legends for text in legend.texts]
+        for artist in moving:
+            artist.set_animated(True)
+        if (fixed, legends) != self._backdrop_of:
+            self._canvas.draw()
+            self._backdrop, self._backdrop_of = self._canvas.copy_from_bbox(figure.bbox), (fixed, legends)
+        self._canvas.restore_region(self._backdrop)
+        for artist in moving:
+            figure.draw_artist(artist)
+        return figure.encoded()
+
+    def _rounded(self, limit: float, up: bool = True) -> float:
+        if not self._going or limit <= 0:
+            return limit
+        return 2 ** ((math.ceil if up else math.floor)(2 * math.log2(limit)) / 2)
