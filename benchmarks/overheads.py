@@ -66,9 +66,7 @@ def recording():
     run.stop()
     step = 128 / run.wait().throughput
     spans = len(run.spans) / len(run.steps) * each / step
-    print(
-        f"recording, of a {step * 1e3:.1f} ms step: {spans:.2%} for spans, {carrying:.2%} to carry and save them"
-    )
+    print(f"recording, of a {step * 1e3:.1f} ms step: {spans:.2%} for spans, {carrying:.2%} to save them")
 
 
 def dashboard():
@@ -111,7 +109,7 @@ def allocating():
         run.stop()
         size = sum(weight.nbytes for weight in run.wait().weights.values())
         print(
-            f"{kvstore}, steady: new heap peaks at {heap / size:.2f} models; shared memory grows {shared / size:.2f}"
+            f"{kvstore}, in models: new heap peaks at {heap / size:.2f}; shared grows by {shared / size:.2f}"
         )
 
 

@@ -94,7 +94,7 @@ def _measure(
             x[...] = beside(x, pattern * (comm.rank + 1))
         comm.barrier()
         start = comm.time()
-        result = comm.allreduce(x, algorithm) if collective == "allreduce" else getattr(comm, collective)(x)
+        result = getattr(comm, collective)(x, *[algorithm] * (collective == "allreduce"))
         result = x if result is None else result
         if has_values(result):
             to_host(result.reshape(-1)[:1])  # on a GPU, this waits for it

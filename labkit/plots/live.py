@@ -44,4 +44,4 @@ class LiveFigure(RunFigure):
     def _rounded(self, limit: float, up: bool = True) -> float:
         if not self._going or limit <= 0:
             return limit
-        return 2 ** ((math.ceil if up else math.floor)(2 * math.log2(limit)) / 2)
+        return 2.0 ** math.ceil(math.log2(limit)) if up else 10.0 ** math.floor(math.log10(limit))

@@ -34,6 +34,7 @@ from labkit.ui.verdict import Verdict
 _DEFAULTS = {"model": "mlp-wide", "bucket_mb": 1, "lr": 0.01}
 _TIME_LIMIT = 300  # seconds
 _PACE, _PROFILE_PACE = 40, 4  # virtual steps played in a real second
+_CREDIT = 5  # seconds of unused ration that can be saved up
 _MOST_OVERLAYS = 8
 _HEIGHT = 3.8  # inches
 
@@ -238,7 +239,8 @@ class _Ration:
     """Spaces a task out, to at least `seconds` apart and at most a `share` of a core. Ranks need the rest."""
 
     def __init__(self, seconds: float, share: float):
-        self._seconds, self._share, self._next = seconds, share, 0.0
+        self._seconds, self._share = seconds, share
+        self._next = self._paid_off = 0.0
 
     def due(self) -> bool:
         return time.monotonic() >= self._next
@@ -247,7 +249,9 @@ class _Ration:
     def spending(self) -> Iterator[None]:
         began, cpu = time.monotonic(), time.thread_time()
         yield
-        self._next = began + max(self._seconds, (time.thread_time() - cpu) / self._share)
+        self._paid_off = max(self._paid_off, began - _CREDIT) + (time.thread_time() - cpu) / self._share
+        # A dear turn is paid off over the next few, so that it makes no long pause.
+        self._next = began + max(self._seconds, (self._paid_off - began) / 3)
 
 
 def _cores(run: Run | None, cluster: Any) -> int | None:

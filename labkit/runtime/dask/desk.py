@@ -132,6 +132,12 @@ async def labkit_report(
     return seat.report()
 
 
+def labkit_nudge(run_id: str, dask_worker: Worker) -> None:
+    """Have the open request for a report answered now, so that the next can bring a change."""
+    if found := _find(dask_worker, run_id):
+        found[1].set()
+
+
 async def labkit_release(run_id: str, patience: float, dask_worker: Worker) -> Report | None:
     """End the run here, wait a little for the seat to be free, and return the last rows."""
     if (found := _find(dask_worker, run_id)) is None:

@@ -66,7 +66,8 @@ class _Supervisor:
         self._record = record
         self._placement = placement
         self._workers = job.deployment.workers
-        self._patience = max(0.2, len(placement.seats) / 50)  # spares the scheduler on a large cluster
+        self._began = time.monotonic()
+        self._nudged = dict.fromkeys(placement.seats, 0)  # for how many of the changes
         self._tasks: dict[str, Any] = {}
         self._asked: dict[str, futures.Future[Report | None]] = {}
         self._told = dict.fromkeys(placement.seats, 0)  # how many of the changes each seat has been sent
@@ -78,6 +79,11 @@ class _Supervisor:
         self._members_asked = time.monotonic()
         self._echo: tuple[Failure, float] | None = None
         self._gone: set[str] = set()
+
+    @property
+    def _patience(self) -> float:
+        """Seconds between reports. Each costs milliseconds of CPU, on the scheduler too, so they thin out."""
+        return max(0.2 if time.monotonic() - self._began < 2 else 0.5, len(self._placement.seats) / 50)
 
     def run(self) -> Execution:
         job, placement = self._job, self._placement
@@ -126,6 +132,9 @@ class _Supervisor:
                 self._told[name] += len(changes)
                 request = (self._placement.run_id, changes, self._patience)
                 self._asked[name] = self._calls.on(name, desk.labkit_report, *request)
+            elif (asked_for := len(self._job.changes)) > max(told, self._nudged[name]):
+                self._nudged[name] = asked_for
+                self._calls.on(name, desk.labkit_nudge, self._placement.run_id)
         futures.wait(self._asked.values(), seconds, futures.FIRST_COMPLETED)
         for name in [name for name, call in self._asked.items() if call.done()]:
             self._read(name, self._asked.pop(name))
