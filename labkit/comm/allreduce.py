@@ -112,11 +112,15 @@ def host_groups(comm: Channel) -> tuple[list[int], list[int]]:
     return neighbours, [hosts.index(host) for host in dict.fromkeys(hosts)]
 
 
+def suits_ring(x: Array, ranks: int) -> bool:
+    return ranks <= 4 or x.nbytes >= _LATENCY_BOUND * ranks
+
+
 def choose_algorithm(comm: Channel, x: Array) -> Algorithm:
     """What "auto" means: the ring, unless its chunks would be so small that latency rules."""
     if comm.size > 32 and comm.size.bit_count() == 1 and len(set(comm.hosts)) == comm.size:
         return halving_doubling_allreduce  # the ring's bytes, in far fewer messages
-    if comm.size <= 4 or x.nbytes >= _LATENCY_BOUND * comm.size:
+    if suits_ring(x, comm.size):
         return ring_allreduce
     return hierarchical_allreduce if 1 < len(set(comm.hosts)) < comm.size else halving_doubling_allreduce
 

@@ -21,7 +21,7 @@ def test_wrong_sums_are_counted():
 
 
 def test_the_rings_bus_bandwidth_is_that_of_the_link():
-    cluster = labkit.VirtualCluster(bandwidth="1 GB/s", link_efficiency=1)
+    cluster = labkit.VirtualCluster(bandwidth="1 GB/s", link_efficiency=1, gpu="cpu")
     table = labkit.bench(sizes=[1 << 28], algorithms=["ring", "naive"], workers=8, cluster=cluster)
     assert table.busbw.tolist() == pytest.approx([1e9, 1e9 / 8], rel=0.02)
 

@@ -20,6 +20,7 @@ import msgpack
 import numpy as np
 from numpy.typing import DTypeLike
 
+from labkit.comm.allreduce import suits_ring
 from labkit.comm.channel import NOTHING
 from labkit.comm.endpoint import Endpoint, Handle, Parcel, name_of
 from labkit.device import Array, Cost, Phantom, Shape, on_gpu
@@ -34,7 +35,7 @@ from labkit.runtime.dask.waits import Promise, Threads, Waits
 from labkit.runtime.failure import LANE, MESSAGE, RECEIPT, Failure
 from labkit.runtime.mailbox import Mailbox, Taker
 
-_DATA, _OFFSET, _RECEIPT = range(3)  # the kinds of frame
+_DATA, _OFFSET, _RECEIPT, _PROBE = range(4)  # the kinds of frame
 _MOST_ROOMS = 8
 _LINGER = 0.002  # seconds for which a large payload waits on the wire for its receiver
 
@@ -154,6 +155,8 @@ class SocketEndpoint(Endpoint):
         self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
     ) -> bool:
         if self.contacts[self.address].mpi_rank is None:
+            if not suits_ring(x, len(addresses)):
+                return False
             if space not in self._rooms:
                 self._open_room(addresses, space, meet)
             if room := self._rooms[space]:
@@ -215,6 +218,11 @@ class SocketEndpoint(Endpoint):
             waiting[0].wait()
         for room in filter(None, self._rooms.values()):
             room.part()
+
+    def probe_links(self) -> None:
+        """Send an empty frame down each. If a host is cut off, the counts then show all its links broken."""
+        for link in self._links.copy().values():
+            link.send(Frame([_PROBE]), 0)
 
     def sent(self) -> dict[int, int]:
         """How many frames have been sent to each peer."""
@@ -299,7 +307,7 @@ class SocketEndpoint(Endpoint):
         if kind == _RECEIPT:
             if promise := self._loans.pop(fields[0])[1]:
                 promise.keep()
-        else:
+        elif kind != _PROBE:
             space, header, dtype, size, *loan = fields
             dtype = np.dtype(dtype)
             if (
@@ -313,7 +321,7 @@ class SocketEndpoint(Endpoint):
             else:
                 self._deliver(space, self._borrow(source, header, size, dtype, *loan))
         self.received[source] += 1
-        self.progress += 1
+        self.progress += kind != _PROBE
 
     def _read(self, space: str, parcel: Parcel, sent: float, stream: BufferedIOBase) -> None:
         """Take a payload off the wire: straight to a receiver that is ready for it, else to a buffer."""

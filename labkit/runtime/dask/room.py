@@ -2,6 +2,7 @@
 
 Every rank sums one chunk of all the arrays, a cache-sized block at a time, and writes each block back to
 all of them while it is still in cache. So each value crosses the memory bus once in each direction.
+Terms are added in the order of the ring, whose very bits this gives.
 
 A rank sleeps on a pipe until a peer's note comes. That takes one wake-up, where a message takes two: one
 for the thread that reads the socket, and one for the thread that waits.
@@ -13,9 +14,11 @@ import struct
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import msgpack
+import numpy as np
 
 from labkit.comm.channel import NOTHING
 from labkit.comm.collectives import boundaries
@@ -82,13 +85,14 @@ class Room:
         tray = self._trays[self._turn][: x.nbytes].view(x.dtype)
         tray[...] = x
         places = self._swap_notes(checksum, self._tray_places[self._turn], meet)
-        first, *rest = [
-            self._view(address, places[address], x) if address in places else tray
-            for address in self._addresses
-        ]
-        x[...] = first
-        for term in rest:
-            x += term
+        arrays = [self._view(each, places[each], x) if each in places else tray for each in self._addresses]
+        for owner, (start, stop) in enumerate(pairwise(boundaries(x.size, self._size))):
+            first, second, *others = (
+                array[start:stop] for array in arrays[owner + 1 :] + arrays[: owner + 1]
+            )
+            total = np.add(first, second, out=x[start:stop])
+            for term in others:
+                total += term
 
     def _sum_one_chunk(self, x: Array, checksum: int, meet: Callable[[], None]) -> None:
         arena, shared = self._endpoint.arena, x
@@ -97,9 +101,10 @@ class Room:
             place = arena.locate(shared := arena.empty(x.shape, x.dtype))
             shared[:start], shared[stop:] = x[:start], x[stop:]
         places = self._swap_notes(checksum, place, meet)
-        mine, theirs = x[start:stop], [self._view(peer, places[peer], x)[start:stop] for peer in self._peers]
-        for part in blocks(mine):
-            total, terms = mine[part], [chunk[part] for chunk in theirs]
+        chunks = [self._view(peer, places[peer], x)[start:stop] for peer in reversed(self._peers)]
+        chunks.append(x[start:stop])
+        for part in blocks(chunks[0]):
+            total, *terms = [chunk[part] for chunk in chunks]
             for term in terms:
                 total += term
             for term in terms:

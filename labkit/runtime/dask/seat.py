@@ -83,7 +83,7 @@ class Seat:
         self._mains: dict[int, int] = {}  # address -> the thread that is in its function
         self._finished: set[int] = set()
         self._progress = 0
-        self._begun = False
+        self._begun = self._was_active = False
         self._meter = Meter(None if booking.gpu is None else list(gpus())[booking.gpu])
         self._renewed = time.monotonic()
         self._released = threading.Event()
@@ -140,6 +140,9 @@ class Seat:
                 endpoint.address in finished, waiting, [*stalls.values()], endpoint.sent(), received
             )
             ranks[endpoint.address] = state
+            if self._was_active and not (active or state.finished or self._released.is_set()):
+                endpoint.probe_links()
+        self._was_active = active
         return Report(batch, now, active, ranks, failure)
 
     def release(self) -> None:
