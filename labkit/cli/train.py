@@ -33,6 +33,7 @@ _SETTINGS: dict[str, dict[str, tuple[Callable[[str], Any], str]]] = {
         "optimizer": (str, "sgd, nag, adam, adamw or dcasgd (sgd)"),
         "lr": (float, "the learning rate (0.03)"),
         "momentum": (float, "(0.9)"),
+        "lamda": (float, "how strongly dcasgd corrects a stale gradient (0.04)"),
         "wd": (float, "weight decay (0)"),
         "clip_norm": (float, "the largest norm of a gradient"),
         "lr_epochs": (values.numbers, "epochs at which the rate drops, such as 10,15"),

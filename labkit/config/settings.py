@@ -95,6 +95,7 @@ class Config(Deployment):
     optimizer: str = "sgd"
     lr: Any = 0.03
     momentum: Fraction = 0.9
+    lamda: NonNegative = 0.04
     wd: NonNegative = 0.0
     clip_norm: Positive | None = None
     lr_epochs: tuple[Positive, ...] = ()

@@ -28,4 +28,6 @@ def optimizer_for(config: Config, rate: float, loss_scale: float) -> Optimizer:
     rule = OPTIMIZERS[config.optimizer]
     momentum = {"beta1" if hasattr(rule, "beta1") else "momentum": config.momentum}
     shared = {"learning_rate": rate, "wd": config.wd, "rescale_grad": 1 / loss_scale}
+    if hasattr(rule, "lamda"):
+        shared["lamda"] = config.lamda
     return rule(**shared, **momentum, multi_precision=True)  # type: ignore[arg-type]

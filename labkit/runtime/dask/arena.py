@@ -23,6 +23,9 @@ from labkit.device import Array, Shape
 
 _CLOSE_ON_EXEC = 1
 _FIRST_SLAB = 64 << 20  # bytes; a page takes no memory until it is touched
+# NumPy's large arrays start 16 bytes into a page. AMD's processors copy far slower to an address
+# just ahead of its source within the page, so blocks start half a page away.
+_SKEW = 2048
 
 
 def _memory_file() -> int:
@@ -54,7 +57,7 @@ class _Slab:
     memory: mmap.mmap
     file: int
     start: int  # its address in this process
-    used: int = 0
+    used: int = _SKEW
 
 
 class Arena:
@@ -97,7 +100,7 @@ class Arena:
     def _carve(self, size: int) -> tuple[_Slab, int]:
         slab = next((slab for slab in self._slabs if len(slab.memory) - slab.used >= size), None)
         if slab is None:
-            length, file = max(size, _FIRST_SLAB, sum(slab.used for slab in self._slabs) // 2), -1
+            length, file = max(_SKEW + size, _FIRST_SLAB, sum(slab.used for slab in self._slabs) // 2), -1
             if self._shared:
                 file = _memory_file()
                 os.ftruncate(file, length)
