@@ -17,7 +17,7 @@ import psutil
 
 from labkit.record.outside import read_outside
 
-SAMPLE = Path(__file__).parent.parent / "tests/data/torch-ddp/rank0.pt.trace.json.gz"
+SAMPLE = Path(__file__).parent.parent / "notebooks/samples/torch-ddp/rank0.pt.trace.json.gz"
 
 
 def write_trace(path, size, shapes):

@@ -72,7 +72,7 @@ def recording():
 def dashboard():
     lab, frames = labkit.Lab(), []
     until_steady(lab.start())
-    lab._image.observe(frames.append, "value")
+    lab._plots.image.observe(frames.append, "value")
     time.sleep(10)
     frames.clear()
     share = cores_used(time.process_time, 40)

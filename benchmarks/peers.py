@@ -44,9 +44,9 @@ CONTESTS = [
     ("PyTorch CNN step", MLP | {"work": "cnn", "kvstore": "allreduce"}, "DDP", 1),
     ("ring at 1 Gbit/s", {"sizes": [64 * MiB]}, "the link", 0.9),
 ]
-# For all alike: one thread, and the settings of glibc's allocator that labkit gives its own Dask workers.
-SHARED = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-SHARED |= {"MALLOC_TRIM_THRESHOLD_": str(128 * MiB), "MALLOC_MMAP_THRESHOLD_": str(32 * MiB)}
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# The settings of glibc that labkit gives its own Dask workers. Peers get them too, wherever they do no harm.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(128 * MiB), "MALLOC_MMAP_THRESHOLD_": str(32 * MiB)}
 
 
 def mxnet_python():
@@ -78,11 +78,12 @@ def processes(who, job):
 
 def run(commands, job):
     """Fresh processes, so that nothing of one contestant is running during another's turn."""
+    allocator = {} if job.get("work") == "pushpull" else ALLOCATOR  # they slow MXNet's by a third
     with ExitStack() as stack:
         scratch, started = stack.enter_context(tempfile.TemporaryDirectory()), []
         for number, (program, script, variables) in enumerate(commands):
             log = stack.enter_context(open(f"{scratch}/{number}.log", "w+"))
-            environment = os.environ | SHARED | {"LABKIT_RUNS": scratch} | variables
+            environment = os.environ | ONE_THREAD | allocator | {"LABKIT_RUNS": scratch} | variables
             command = [*program, HERE / "contestants" / script, json.dumps(job)]
             started.append((subprocess.Popen(command, env=environment, stdout=log, stderr=log), log))
             stack.callback(end, started[-1][0])

@@ -37,11 +37,11 @@ def jupyterlab(command, folder):
 
 
 @contextmanager
-def dashboard(server, height=900):
+def dashboard(server, height=768, density=1):
     """Open the address that the server gives, and run the first cell."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        page = browser.new_page(viewport={"width": 1366, "height": height})
+        page = browser.new_page(viewport={"width": 1366, "height": height}, device_scale_factor=density)
         page.set_default_timeout(60_000)
         page.goto(f"{server['url']}?token={server['token']}")
         page.get_by_text("| Idle").wait_for()

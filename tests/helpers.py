@@ -15,6 +15,7 @@ from labkit.runtime.virtual.simulation import Simulation
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
+DDP = ROOT / "notebooks/samples/torch-ddp"
 VIRTUAL = labkit.VirtualCluster()
 
 

@@ -111,11 +111,7 @@ def _steps(record: Record, in_step: bool) -> pd.DataFrame:
 
 
 def _spans(record: Record, start: float, end: float) -> pd.DataFrame:
-    columns = record.columns("spans")
-    if record.count("spans") > len(columns["end"]) and start < np.median(columns["end"][:1000]):
-        columns = record.rows_from("spans", 0)  # they are so old that they are only on disk
-    rows = np.flatnonzero((columns["end"] > start) & (columns["start"] < end))
-    spans = pd.DataFrame({name: column[rows] for name, column in columns.items()})
+    spans = pd.DataFrame(record.spans_between(start, end))
     for name in ("role", "lane", "phase", "key"):
         spans[name] = pd.Categorical.from_codes(spans[name], pd.Index(record.words()))
     return spans.assign(seconds=spans["end"] - spans["start"])

@@ -88,6 +88,8 @@ def _transport(record: Record) -> str:
     facts = record.facts
     if facts.source:
         return f"from the {facts.source}"
+    if facts.clock == "virtual" and not facts.cluster:
+        return "on hardware that is not given"
     if facts.clock == "virtual":
         return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
     gpus = facts.cluster.get("gpus")

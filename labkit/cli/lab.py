@@ -32,15 +32,15 @@ def copy_notebooks(folder: Path) -> list[Path]:
     """Put the course's notebooks in `folder`. One that is there already is the user's, and is left alone."""
     here = Path(__file__).parent
     source = here / "notebooks" if (here / "notebooks").is_dir() else here.parent.parent / "notebooks"
-    copies = {notebook: folder / notebook.name for notebook in sorted(source.glob("*.ipynb"))}
+    notebooks = sorted(source.glob("*.ipynb"))
     try:
-        folder.mkdir(exist_ok=True)
-        for notebook, copy in copies.items():
-            if not os.path.lexists(copy):
-                copy.write_bytes(notebook.read_bytes())
+        for file in [*notebooks, *source.glob("figures/*"), *source.glob("samples/*/*")]:
+            if not os.path.lexists(copy := folder / file.relative_to(source)):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(file.read_bytes())
     except OSError as error:
         raise ConfigError(
             f"The notebooks cannot be copied to {folder.absolute()} ({error.strerror}). "
             "Run this from a folder that you can write."
         ) from None
-    return list(copies.values())
+    return [folder / notebook.name for notebook in notebooks]

@@ -23,6 +23,22 @@ class Handle(Protocol):
         """Block until it completes, and return its result."""
 
 
+@dataclass
+class Relayed:
+    """The handle of what a lane has yet to start. The lane's function returns that handle, or None."""
+
+    starting: Handle
+    otherwise: Any = None  # the result if it returns None
+
+    @property
+    def done(self) -> bool:
+        return self.starting.done and (self.starting.wait() is None or self.starting.wait().done)
+
+    def wait(self) -> Any:
+        started = self.starting.wait()
+        return started.wait() if started else self.otherwise
+
+
 @dataclass(slots=True)
 class Parcel:
     """A message that has arrived. `data` may be the sender's own memory, until `release` is called."""

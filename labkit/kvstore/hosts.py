@@ -4,14 +4,13 @@ With G workers a host, the network and the servers carry 1/G of what `dist_sync`
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from labkit.comm.allreduce import host_groups
 from labkit.comm.collectives import tree_broadcast, tree_reduce
 from labkit.comm.comm import Comm, about, collective
-from labkit.comm.endpoint import Handle
+from labkit.comm.endpoint import Handle, Relayed
 from labkit.device import Array, Shape
 from labkit.kvstore.client import ServerStore
 from labkit.kvstore.store import Options, Outcome
@@ -49,8 +48,7 @@ class HostStore(ServerStore):
             return self.request(key, grads, out, update, priority, after) if leader or grads is None else None
 
         def share() -> Outcome:
-            request = sent.wait()
-            outcome = request.wait() if request else Outcome()
+            outcome = Relayed(sent, Outcome()).wait()
             with collective(about(self._down, key), "broadcast", out) as host:
                 tree_broadcast(host, out)
                 if update.may_overflow:
@@ -60,7 +58,7 @@ class HostStore(ServerStore):
 
         sent = self._last["up"] = self._up.spawn(send)
         if grads is None or out is None or self._up.size == 1:
-            return _Relayed(sent)
+            return Relayed(sent, Outcome())
         self._last["down"] = self._down.spawn(share)
         return self._last["down"]
 
@@ -83,18 +81,3 @@ class HostStore(ServerStore):
             if total is not grads and host.rank == 0:
                 with np.errstate(over="ignore"):
                     grads[...] = total
-
-
-@dataclass
-class _Relayed:
-    """The handle of a request that a lane has yet to make, or on a rank that leaves that to its leader."""
-
-    sent: Handle
-
-    @property
-    def done(self) -> bool:
-        return self.sent.done and (self.sent.wait() is None or self.sent.wait().done)
-
-    def wait(self) -> Outcome:
-        request = self.sent.wait()
-        return request.wait() if request else Outcome()

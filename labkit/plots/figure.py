@@ -71,12 +71,8 @@ class RunFigure:
 
     def __init__(self, timeline: bool = True, height: float = 5):
         self.figure = Picture(figsize=(11, height), dpi=100)
-        margins = {"left": 0.07, "right": 0.985, "top": 1 - 0.56 / height, "bottom": 0.42 / height}
-        gap = 0.66 / ((height - 1.64) / 2)  # of the rows' mean height
-        grid = self.figure.add_gridspec(2, 3, hspace=gap, wspace=0.2, height_ratios=(1, 1.5), **margins)
-        self._plots = speed, loss, accuracy = [
-            self.figure.add_subplot(grid[0, column]) for column in range(3)
-        ]
+        self._height = height
+        self._plots = speed, loss, accuracy = [self.figure.add_axes((0, 0, 1, 1)) for _ in range(3)]
         titles = ("Throughput (samples/s)", "Training loss", "Validation accuracy")
         for axes, title in zip(self._plots, titles, strict=True):
             tidy(axes, title)
@@ -87,12 +83,10 @@ class RunFigure:
         )
         loss.set_yscale("log")
         loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
-        self.lower = self.figure.add_subplot(grid[1, :])
+        self.lower = self.figure.add_axes((0, 0, 1, 1))
         self._has_timeline = timeline
         if timeline:
             self.timeline = Timeline(self.lower)
-        else:
-            self.lower.set_position(self.lower.get_position().shrunk(0.9, 1))  # room for a legend
         self._drawn: list[Artist] = []
         self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
@@ -102,6 +96,9 @@ class RunFigure:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()
+        self._arrange(
+            sum(map(len, records[-1].facts.hosts.values())) if records and self._has_timeline else 0
+        )
         lines = []
         for number, record in enumerate(records):
             found, colour, latest = self._curves(record), RUNS[number % len(RUNS)], record is records[-1]
@@ -127,6 +124,17 @@ class RunFigure:
             if self._has_timeline:
                 self.timeline.draw(records[-1], during)
         return self.figure
+
+    def _arrange(self, ranks: int) -> None:
+        """In inches. Many ranks get a taller timeline, and the curves keep their size."""
+        curves = (self._height - 1.64) * 0.4
+        height = self._height + min(max(ranks - 12, 0) * 0.04, 2.6)
+        self.figure.set_figheight(height)
+        bottom = height - 0.56 - curves
+        for number, axes in enumerate(self._plots):
+            axes.set_position((0.075 + 0.322 * number, bottom / height, 0.266, curves / height))
+        width = 0.91 if self._has_timeline else 0.82  # which leaves room for a legend
+        self.lower.set_position((0.075, 0.42 / height, width, (bottom - 0.66 - 0.42) / height))
 
     def _curves(self, record: Record) -> Curves:
         if record.facts.live:

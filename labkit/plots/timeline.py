@@ -1,6 +1,7 @@
 """The timeline: a row for each rank. A worker's row has its computing above and its traffic below."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -11,43 +12,55 @@ from matplotlib.patches import Patch
 
 from labkit.device import Array
 from labkit.plots.style import literal, phase_colours, tidy
+from labkit.record.events import Columns
 from labkit.record.record import Record
 
 _STEPS_SHOWN = 3
 _MOST_LABELS = 14
 # Where each lane lies in a worker's row, from 0 at its top to 1 at its bottom.
 _BANDS = {"main": (0.06, 0.52), "send": (0.56, 0.73), "receive": (0.75, 0.92), "comm": (0.56, 0.92)}
+_THIN_BANDS = {"main": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
 _SERVER_BAND = (0.2, 0.8)
 
 
-Window = tuple[float, float]  # seconds
+class Window(NamedTuple):
+    start: float
+    end: float
+    step: int  # the last that it shows
 
 
-def window(record: Record) -> Window | None:
-    """The slowest worker's last few steps, while every worker was still going. Without steps, everything."""
+def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -> Window | None:
+    """`count` steps of the slowest worker, up to the `last`: by default, the latest before any finished.
+
+    Of a run that has no steps, it is everything.
+    """
     steps, spans = record.columns("steps"), record.columns("spans")
     if not len(steps["end"]):
         whole = len(spans["end"]) and "kvstore" not in record.facts.settings
-        return (spans["start"].min(), spans["end"].max()) if whole else None
-    last_ends = np.zeros(steps["rank"].max() + 1)
-    np.maximum.at(last_ends, steps["rank"], steps["end"])
-    # An epoch's last step is short, and validation follows it, so prefer steps from within an epoch.
-    until = min(last_ends[last_ends > 0].min(), record.horizon)
-    if record.count("spans") > len(spans["end"]) and until < np.median(spans["end"][:1000]):
-        until = record.horizon  # that is so long ago that its spans are no longer held
-    before = np.flatnonzero(steps["end"] <= until)
+        return Window(spans["start"].min(), spans["end"].max(), -1) if whole else None
+    before = _all_going(record) if last is None else np.flatnonzero(steps["step"] <= last)
     before = before if len(before) else np.array([steps["end"].argmin()])
-    recent = before[np.argsort(steps["end"][before], kind="stable")[-len(last_ends) * 200 :]]
+    recent = before[np.argsort(steps["end"][before], kind="stable")[-(steps["rank"].max() + 1) * 200 :]]
     lengths = np.bincount(steps["rank"][recent], steps["end"][recent] - steps["start"][recent])
     counts = np.bincount(steps["rank"][recent])
     rows = recent[steps["rank"][recent] == np.argmax(lengths / np.maximum(counts, 1))]
-    for stop in range(len(rows), max(len(rows) - 2 * _STEPS_SHOWN, _STEPS_SHOWN - 1), -1):
-        shown = rows[stop - _STEPS_SHOWN : stop]
-        if np.ptp(steps["epoch"][shown]) == 0 and np.ptp(steps["samples"][shown]) == 0:
-            break
-    else:
-        shown = rows[-_STEPS_SHOWN:]
-    return steps["start"][shown[0]], steps["end"][shown[-1]]
+    # An epoch's last step is short, and validation follows it, so prefer steps from within an epoch.
+    stops = range(len(rows), max(len(rows) - 2 * _STEPS_SHOWN, count - 1), -1) if last is None else ()
+    choices = (rows[stop - count : stop] for stop in stops)
+    even = (each for each in choices if not (np.ptp(steps["epoch"][each]) or np.ptp(steps["samples"][each])))
+    shown = next(even, rows[-count:])
+    return Window(steps["start"][shown[0]], steps["end"][shown[-1]], int(steps["step"][shown[-1]]))
+
+
+def _all_going(record: Record) -> Array:
+    """The rows of `steps` that ended while every worker was still training and reporting."""
+    steps, spans = record.columns("steps"), record.columns("spans")
+    last_ends = np.zeros(steps["rank"].max() + 1)
+    np.maximum.at(last_ends, steps["rank"], steps["end"])
+    until = min(last_ends[last_ends > 0].min(), record.horizon)
+    if record.count("spans") > len(spans["end"]) and until < np.median(spans["end"][:1000]):
+        until = record.horizon  # that is so long ago that its spans are no longer held
+    return np.flatnonzero(steps["end"] <= until)
 
 
 class Timeline:
@@ -57,6 +70,7 @@ class Timeline:
         self._phases: dict[str, str] = {}
         self._rows: list[str] = []
         self._width = 0.0
+        self._held: tuple[object, Columns] = (None, {})
         self._origin = axes.annotate(
             "", (1, 0), (0, -17), "axes fraction", "offset points", ha="right", va="top", fontsize=9
         )
@@ -70,18 +84,20 @@ class Timeline:
         self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
         if not record.count("spans") or (during := during or window(record)) is None:
             self._bars.set_verts([])
+            self._origin.set_text("")
             return
-        start, end = during
+        start, end, _ = during
         if not (record.facts.live and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
             self._width = end - start  # else a live run's scale would tremble
         start = end - self._width
-        spans = record.columns("spans")
-        rows = np.flatnonzero((spans["end"] > start) & (spans["start"] < end))
-        spans, words = {name: column[rows] for name, column in spans.items()}, record.words()
+        if self._held[0] != (record, start, end) or end > record.horizon - 1:  # old spans may be only on disk
+            self._held = (record, start, end), record.spans_between(start, end)
+        spans, words = self._held[1], record.words()
         unit, per_second = ("s", 1) if end - start >= 2 else ("ms", 1e3)
 
         server = np.array([word == "server" for word in words])[spans["role"]]
-        bands = np.array([_BANDS.get(word, _BANDS["comm"]) for word in words])[spans["lane"]]
+        lanes = _BANDS if len(self._rows) <= _MOST_LABELS else _THIN_BANDS
+        bands = np.array([lanes.get(word, lanes["comm"]) for word in words])[spans["lane"]]
         bands[server] = _SERVER_BAND
         top, bottom = bands.T + spans["rank"] + server * len(hosts["worker"])
         left, right = (spans["start"] - start) * per_second, (spans["end"] - start) * per_second

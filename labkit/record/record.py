@@ -128,6 +128,14 @@ class Record:
             for name, column in held.items()
         }
 
+    def spans_between(self, start: float, end: float) -> Columns:
+        """Those that touch this time, read back from the disk if they are old."""
+        columns = self.columns("spans")
+        if self.count("spans") > len(columns["end"]) and start < np.median(columns["end"][:1000]):
+            columns = self.rows_from("spans", 0)
+        rows = np.flatnonzero((columns["end"] > start) & (columns["start"] < end))
+        return {name: column[rows] for name, column in columns.items()}
+
     def count(self, table: str) -> int:
         with self._lock:
             return self._tables[table].dropped + len(next(iter(self._tables[table].view().values())))

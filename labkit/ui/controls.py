@@ -17,8 +17,9 @@ from labkit.kvstore.registry import STORES, kind_of, name_of
 from labkit.nn.profile import Profile
 from labkit.nn.zoo import IMAGENET_MODELS, MODELS
 from labkit.optimizer import OPTIMIZERS
+from labkit.ui.notebook import close_all
 
-_STYLE = {"description_width": "84px"}
+TIME_LIMIT = 300  # seconds
 _MAIN = (
     ("kvstore", "workers", "servers", "model"),
     ("lr", "batch_size", "dataset", "clock"),
@@ -29,6 +30,7 @@ _ADVANCED = (
     ("overlap", "priority", "bucket_mb", "placement"),
     ("algorithm", "compression", "dtype", "accumulate"),
     ("optimizer", "momentum", "max_lag", "local_steps"),
+    ("lamda", "async_scale", "lr_scaling", "warmup_epochs"),
 )
 # These are passed to `launch` as they are.
 _PLAIN = ("kvstore", "workers", "servers", "lr", "batch_size", *(name for row in _ADVANCED for name in row))
@@ -96,17 +98,24 @@ class Controls:
             "momentum": widgets.BoundedFloatText(
                 config.momentum, max=0.9999, step=0.05, description="momentum"
             ),
+            "lamda": widgets.BoundedFloatText(config.lamda, max=1e9, description="DC-ASGD λ"),
+            "async_scale": _choice("divide by", _options(Config, "async_scale"), config.async_scale),
+            "lr_scaling": _choice("lr scaling", ("none", "linear", "sqrt"), config.lr_scaling or "none"),
+            "warmup_epochs": widgets.BoundedFloatText(
+                config.warmup_epochs, max=1e9, description="warm-up", tooltip="epochs"
+            ),
             "max_lag": _number("max lag", config.max_lag, least=0),
             "local_steps": _number("local steps", config.local_steps),
         }
         self._first = {name: widget.value for name, widget in self.widgets.items()}
         self.widgets["lr"].readout_format = ".2g"
         for name, widget in self.widgets.items():
-            widget.style, widget.layout = _STYLE, {"width": "25%", "margin": "1px 0"}
+            widget.style.description_width, widget.layout.width, widget.layout.margin = "84px", "25%", "1px 0"
             widget.add_class(f"labkit-{name}")
             if hasattr(widget, "continuous_update"):
                 widget.continuous_update = False
             widget.observe(self._enable, "value")
+        self._loading = False
         self.on(("slow_rank", "slow_phase", "slow_by"), lambda: setattr(self, "_stragglers", None))
         self._virtual_row = self._row(_VIRTUAL)
         self.main = widgets.VBox([*map(self._row, _MAIN), self._virtual_row])
@@ -119,7 +128,18 @@ class Controls:
 
     def on(self, names: Iterable[str], action: Callable[[], object]) -> None:
         for name in names:
-            self.widgets[name].observe(lambda _: action(), "value")
+            self.widgets[name].observe(lambda _: self._loading or action(), "value")
+
+    def load(self, values: dict[str, Any]) -> None:
+        """Set these controls, and all others to labkit's defaults, without setting off any action."""
+        plain = Controls(Config(), {}, None)
+        self._loading, self._stragglers, self._given, self._virtual = True, None, {}, VirtualCluster()
+        self._config, self._first = plain._config, plain._first
+        for name, value in (plain._first | {"max_seconds": TIME_LIMIT} | values).items():
+            self.widgets[name].value = value
+        self._loading = False
+        close_all(plain.main)
+        close_all(plain.advanced)
 
     def settings(self) -> dict[str, Any]:
         """For `launch`. A control that does not apply leaves its setting at the default."""
@@ -129,15 +149,24 @@ class Controls:
         settings |= {name: self[name] for name in _PLAIN if not self.widgets[name].disabled}
         settings |= {"model": self._model(), "dataset": self["dataset"], "stragglers": self.stragglers()}
         settings["max_seconds"] = self["max_seconds"] or None
-        if settings.get("compression") == "none":
-            del settings["compression"]
-        if self["lr"] == self._first["lr"]:
+        for name in "compression", "lr_scaling":
+            if settings.get(name) == "none":
+                del settings[name]
+        if isinstance(settings["model"], Profile):
+            del settings["dataset"]
+        elif self["lr"] == self._first["lr"]:
             settings["lr"] = self._config.lr  # which may be a function
+        else:
+            settings["lr"] = self.rate()
         if "global_batch_size" in settings:
             del settings[
                 "batch_size" if self["batch_size"] == self._first["batch_size"] else "global_batch_size"
             ]
         return settings
+
+    def rate(self) -> float:
+        """As the slider shows it."""
+        return float(f"{self['lr']:.2g}")
 
     def stragglers(self) -> tuple[Straggler, ...]:
         if self._stragglers is not None:
@@ -161,6 +190,7 @@ class Controls:
 
     def _enable(self, _: object = None) -> None:
         kvstore, kind, model = self["kvstore"], kind_of(self["kvstore"]), self["model"]
+        learns = not (isinstance(model, Profile) or str(model).endswith(" profile"))
         applies = {
             "servers": kind.servers,
             "placement": kind.servers,
@@ -169,7 +199,9 @@ class Controls:
             "compression": kind.compressors is not None,
             "max_lag": kvstore == "dist_ssp",
             "local_steps": kvstore == "local_sgd",
-            "dataset": not (isinstance(model, Profile) or str(model).endswith(" profile")),
+            "lamda": learns and self["optimizer"] == "dcasgd",
+            "async_scale": learns and kvstore in ("dist_async", "dist_ssp"),
+            **dict.fromkeys(("dataset", "lr", "momentum", "lr_scaling", "warmup_epochs"), learns),
         }
         for name, enabled in applies.items():
             self.widgets[name].disabled = not enabled

@@ -7,9 +7,8 @@ One thread draws, for as long as a run is live.
 import html
 import math
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +24,25 @@ from labkit.experiment.launch import start
 from labkit.experiment.plan import make_plan
 from labkit.experiment.run import Run, load
 from labkit.nn.profile import Profile
-from labkit.plots.live import LiveFigure
-from labkit.ui.controls import Controls
+from labkit.ui import notebook
+from labkit.ui.controls import TIME_LIMIT, Controls
+from labkit.ui.plots import Plots
+from labkit.ui.presets import PRESETS
+from labkit.ui.python_line import python_line
+from labkit.ui.ration import Ration
 from labkit.ui.saved import SavedRuns
 from labkit.ui.verdict import Verdict
 
 # A model with steps long enough to see, in several buckets so that overlap shows.
 _DEFAULTS = {"model": "mlp-wide", "bucket_mb": 1, "lr": 0.01}
-_TIME_LIMIT = 300  # seconds
 _PACE, _PROFILE_PACE = 40, 4  # virtual steps played in a real second
-_CREDIT = 5  # seconds of unused ration that can be saved up
 _MOST_OVERLAYS = 8
-_HEIGHT = 3.8  # inches
+_STYLE = """<style>
+.labkit .widget-html-content { line-height: 1.4; align-self: center }
+.labkit .widget-readout { min-width: 52px }
+.labkit-python code { user-select: all; white-space: pre-wrap; font-size: 12px }
+.labkit img { border-radius: 4px }
+</style>"""
 
 
 class Lab:
@@ -45,49 +51,21 @@ class Lab:
     def __init__(self, *, cluster: Any = None, **settings: Any):
         defaults: dict[str, Any] = {} if settings.keys() & {"model", "resume"} else dict(_DEFAULTS)
         if not settings.keys() & {"epochs", "steps", "max_seconds"}:
-            defaults["max_seconds"] = _TIME_LIMIT
+            defaults["max_seconds"] = TIME_LIMIT
         settings = defaults | settings
         self._controls = controls = Controls(make_plan(settings, cluster).config, settings, cluster)
         self._runs: list[Run] = []  # the latest few
         self._earlier: list[Path] = []  # the others are on disk
         self._overlays: list[Run] = []
-        self._figure = LiveFigure(_HEIGHT)
-        self._drawing = threading.RLock()
-
-        self._start = widgets.Button(description="Start", button_style="success", icon="play")
-        self._stop = widgets.Button(description="Stop", button_style="danger", icon="stop", disabled=True)
-        self._clear = widgets.Button(
-            description="Clear", icon="eraser", tooltip="Take earlier runs off the plots"
-        )
-        for button, action in (
-            (self._start, self.start),
-            (self._stop, self.stop),
-            (self._clear, self._forget),
-        ):
-            button.layout = {"width": "84px", "flex": "none"}
-            button.on_click(lambda _, action=action: self._attempt(action))
-        self._progress = widgets.FloatProgress(max=1, layout={"width": "110px", "flex": "none"})
-        self._status = widgets.HTML("ready").add_class("labkit-status")
-        self._batch = widgets.HTML(layout={"margin": "2px 0 2px auto", "flex": "none"}).add_class(
-            "labkit-batch"
-        )
-        self._message = widgets.HTML().add_class("labkit-message")
-        self._image = widgets.Image(format="png", layout={"width": "100%"}).add_class("labkit-plots")
-        bar = widgets.HBox([self._start, self._stop, self._clear, self._progress, self._status, self._batch])
-        self._verdict = Verdict()
+        self._launched: tuple[dict[str, Any], Any] | None = None  # the latest run's settings and cluster
+        self._showing = threading.RLock()
+        self._closed = False
+        self._plots, self._verdict, self._snapshot = Plots(), Verdict(), notebook.Snapshot()
         self._saved = SavedRuns(self._reopen, self._attempt)
-        panels = {
-            "More settings": controls.advanced,
-            "Evidence": self._verdict.evidence,
-            "Saved runs": self._saved.box,
-        }
-        self._panels = widgets.Accordion([*panels.values()], titles=[*panels])
-        self._panels.observe(self._unfold, "selected_index")
-        parts = [controls.main, bar, self._message, self._image, self._verdict.line, self._panels]
-        self._box = widgets.VBox(parts, layout={"max_width": "1100px"})
+        self._box = self._lay_out()
 
         controls.on(controls.widgets, self._describe)
-        controls.on(["lr"], lambda: self._steer(lr=controls["lr"]))
+        controls.on(["lr"], lambda: self._steer(lr=controls.rate()))
         controls.on(["batch_size"], lambda: self._steer(batch_size=controls["batch_size"]))
         controls.on(
             ["slow_rank", "slow_phase", "slow_by"], lambda: self._steer(stragglers=controls.stragglers())
@@ -95,6 +73,7 @@ class Lab:
         controls.on(["kvstore"], lambda: self._attempt(self.start) if self._live() else None)
         self._describe()
         self._draw()
+        notebook.when_cell_runs_again(self.close)
 
     @property
     def runs(self) -> list[Run]:
@@ -108,14 +87,14 @@ class Lab:
 
     def start(self) -> Run:
         """What the Start button does: stop any current run, and launch one from the controls."""
-        settings = self._controls.settings()
+        if self._closed:
+            raise RunError("This Lab has been closed, or its cell was run again; make a new one.")
+        settings, cluster = self._controls.settings(), self._controls.cluster()
         pace = _PROFILE_PACE if isinstance(settings["model"], Profile) else _PACE
-        previous = self._live()
-        run = start(settings, self._controls.cluster(), pace, after=previous)
+        run = start(settings, cluster, pace, after=self._live())
         self._runs.append(run)
-        if len(self._runs) > _MOST_OVERLAYS and (oldest := self._runs.pop(0)).path:
-            self._earlier.append(oldest.path)
-        self._overlays = [*self._overlays, run][-_MOST_OVERLAYS:]
+        self._keep_only(_MOST_OVERLAYS)
+        self._launched, self._overlays = (settings, cluster), [*self._overlays, run][-_MOST_OVERLAYS:]
         self._describe()
         self._show_status()
         threading.Thread(target=self._follow, args=(run,), name="labkit-lab", daemon=True).start()
@@ -126,13 +105,59 @@ class Lab:
         if run := self._live():
             run.stop()
 
+    def close(self) -> None:
+        """Stop any run, and free the widgets and plots. `runs` still has them all."""
+        self.stop()
+        with self._showing:
+            if not self._closed:
+                self._closed, self._overlays = True, []
+                self._keep_only(1)
+                notebook.close_all(self._box)
+                del self._plots, self._verdict, self._panels, self._box
+
     def _ipython_display_(self) -> None:
+        if self._closed:
+            print("This Lab has been closed, or its cell was run again; make a new one.")
+            return
         display(self._box)
+        self._snapshot.show(self._plots.image.value)
         if self._controls.cluster() is None:
             warm_up(self._ranks())
 
+    def _lay_out(self) -> Any:
+        self._start = self._button("Start", self.start, button_style="success", icon="play")
+        self._stop = self._button("Stop", self.stop, button_style="danger", icon="stop", disabled=True)
+        clear = self._button("Clear", self._forget, icon="eraser", tooltip="Take earlier runs off the plots")
+        options = [("load an experiment", None), *((name, name) for name in PRESETS)]
+        self._preset = widgets.Dropdown(options=options, layout={"width": "150px", "flex": "none"})
+        self._preset.add_class("labkit-preset").observe(self._load_preset, "value")
+        self._progress = widgets.FloatProgress(max=1, layout={"width": "60px", "flex": "none"})
+        self._status, self._batch, self._message, self._python = (
+            widgets.HTML().add_class(f"labkit-{name}") for name in ("status", "batch", "message", "python")
+        )
+        self._status.value, self._status.layout.flex, self._batch.layout.flex = "ready", "1", "none"
+        bar = [self._start, self._stop, clear, self._preset, self._progress, self._status, self._batch]
+        panels = {"More settings": self._controls.advanced, "Evidence": self._verdict.evidence}
+        panels["Saved runs"] = self._saved.box
+        self._panels = widgets.Accordion([*panels.values()], titles=[*panels])
+        self._panels.observe(self._unfold, "selected_index")
+        parts = [self._controls.main, widgets.HBox(bar), self._message, self._plots.image, self._plots.bar]
+        parts += [self._verdict.line, self._python, self._panels, self._snapshot.hider]
+        parts.append(widgets.HTML(_STYLE, layout={"display": "none"}))
+        return widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("labkit")
+
+    def _button(self, name: str, action: Callable[[], object], **looks: Any) -> Any:
+        button = widgets.Button(description=name, layout={"width": "76px", "flex": "none"}, **looks)
+        button.on_click(lambda _: self._attempt(action))
+        return button
+
     def _live(self) -> Run | None:
         return self.run if self.run and self.run._record.facts.live else None
+
+    def _keep_only(self, count: int) -> None:
+        while len(self._runs) > count:
+            if path := self._runs.pop(0).path:
+                self._earlier.append(path)
 
     def _ranks(self) -> int:
         settings = self._controls.settings()
@@ -149,12 +174,16 @@ class Lab:
         if run := self._live():
             self._attempt(lambda: run.set(**changes))
             self._show_batch()
+            self._show_python()
+
+    def _load_preset(self, _: object) -> None:
+        if name := self._preset.value:
+            self._controls.load(PRESETS[name].values)
+            self._overlays = []  # of another experiment, whose scale would hide this one
+            self._attempt(self.start)
 
     def _forget(self) -> None:
-        self._overlays = self._overlays[-1:] if self._live() else []
-        with self._drawing:
-            self._figure = LiveFigure(_HEIGHT)
-            self._draw()
+        self._reopen([])
 
     def _reopen(self, runs: list[Run]) -> None:
         """A run that is going stays last, so that it keeps the timeline."""
@@ -174,12 +203,14 @@ class Lab:
     def _describe(self) -> None:
         """Say what follows from the controls as they stand."""
         self._show_batch()
+        self._show_python()
         ranks, cores = self._ranks(), _cores(self.run, self._controls.cluster())
         crowded = (
             f"{ranks} ranks share {cores} cores, so measured times include waiting for a core. "
             "The virtual cluster shows what separate machines would do."
         )
-        self._say(crowded if cores and ranks > cores else "", "warn")
+        hint = PRESETS[self._preset.value].hint if self._preset.value else ""
+        self._say(crowded if cores and ranks > cores else hint, "hint")
 
     def _show_batch(self) -> None:
         controls = self._controls
@@ -191,67 +222,67 @@ class Lab:
             local = math.ceil(whole / passes)
         self._batch.value = f"batch: local <b>{local}</b>, global <b>{whole}</b>"
 
+    def _show_python(self) -> None:
+        """For the latest run as it was last steered; before there is one, for the controls."""
+        settings, cluster = self._launched or (self._controls.settings(), self._controls.cluster())
+        if run := self.run:
+            steered = {name: x for name, x in run._latest if x is not getattr(run.config, name)}
+            steered = {name: steered[name] for name in ("lr", "batch_size", "stragglers") if name in steered}
+            if steered.get("batch_size", run.config.batch_size) != run.config.batch_size:
+                settings = {name: x for name, x in settings.items() if name != "global_batch_size"}
+            elif "global_batch_size" in settings:
+                steered.pop("batch_size", None)
+            settings = settings | steered
+            if run.status == "stopped" and len(steps := run._record.columns("steps")["step"]):
+                settings |= {"steps": int(steps.max()) + 1, "max_seconds": None, "epochs": None}
+        self._python.value = f"<code>{html.escape(python_line('train', settings, cluster))}</code>"
+
     def _say(self, sentence: str, level: str) -> None:
-        colour = "var(--jp-error-color1, #c00)" if level == "error" else "var(--jp-ui-font-color2, #666)"
-        self._message.value = (
-            sentence and f'<div style="color: {colour}; line-height: 1.4">{html.escape(sentence)}</div>'
-        )
+        colour = "var(--jp-error-color1, #c00)" if level == "error" else "var(--jp-ui-font-color1, #666)"
+        self._message.value = sentence and f'<div style="color: {colour}">{html.escape(sentence)}</div>'
 
     def _follow(self, run: Run) -> None:
         """Draw until this run ends or another takes its place. Until there are steps, look often."""
-        frames, verdicts = _Ration(0.5, 0.05), _Ration(1.5, 0.015)
-        while run is self.run:
+        tasks = {
+            Ration(0.5, 0.05): self._draw,
+            Ration(1.5, 0.015): self._judge,
+            Ration(10, 0.002): lambda: self._snapshot.update(self._plots.image.value),
+        }
+        ended = False
+        while not ended:
             with suppress(TimeoutError, RunError):
                 run.wait(0.1)
-            ended = not run._record.facts.live
-            if ended or frames.due():
-                with frames.spending() if run._record.count("steps") else nullcontext():
+            with self._showing:
+                if self._closed or run is not self.run:
+                    return
+                ended, begun = not run._record.facts.live, run._record.count("steps") > 0
+                if ended or not begun:
                     self._show_status()
-                    if ended or run._record.count("steps"):
-                        self._draw()
-            if ended or (verdicts.due() and run._record.count("steps")):
-                with verdicts.spending():
-                    self._judge()
-            if ended:
-                return
+                for ration, task in tasks.items():
+                    if ended or (begun and ration.due()):
+                        with ration.spending():
+                            task()
 
     def _show_status(self) -> None:
-        with self._drawing:
+        with self._showing:
             run = self._runs[-1]
             self._status.value = html.escape(summary.headline(run._record))
             self._progress.value = summary.progress(run._record)
             self._stop.disabled = self._live() is None
+            self._show_python()
             if run.error:
                 self._say(run.error.summary, "error")
 
     def _draw(self) -> None:
-        with self._drawing:
-            self._image.value = self._figure.frame([run._record for run in self._overlays])
+        with self._showing:
+            if self._live():
+                self._show_status()
+            self._plots.show([run._record for run in self._overlays])
 
     def _judge(self) -> None:
-        with self._drawing:
-            self._verdict.show(
-                self._overlays[-1] if self._overlays else None, self._is_open(self._verdict.evidence)
-            )
-
-
-class _Ration:
-    """Spaces a task out, to at least `seconds` apart and at most a `share` of a core. Ranks need the rest."""
-
-    def __init__(self, seconds: float, share: float):
-        self._seconds, self._share = seconds, share
-        self._next = self._paid_off = 0.0
-
-    def due(self) -> bool:
-        return time.monotonic() >= self._next
-
-    @contextmanager
-    def spending(self) -> Iterator[None]:
-        began, cpu = time.monotonic(), time.thread_time()
-        yield
-        self._paid_off = max(self._paid_off, began - _CREDIT) + (time.thread_time() - cpu) / self._share
-        # A dear turn is paid off over the next few, so that it makes no long pause.
-        self._next = began + max(self._seconds, (self._paid_off - began) / 3)
+        with self._showing:
+            run = self._overlays[-1] if self._overlays else None
+            self._verdict.show(run, self._is_open(self._verdict.evidence))
 
 
 def _cores(run: Run | None, cluster: Any) -> int | None:

@@ -41,7 +41,7 @@ class SavedRuns:
         return [load(folder) for _, folder in reversed(self._list.options) if folder in self._list.value]
 
     def _show_comparison(self) -> None:
-        self._result.value = f'<div style="line-height: 1.4">{compare(*self._chosen(2))._repr_html_()}</div>'
+        self._result.value = compare(*self._chosen(2))._repr_html_()
 
 
 def _gist(facts: Facts) -> str:

@@ -23,11 +23,7 @@ class Verdict:
             return
         label = f"<b>{diagnosis.bottleneck.title()}:</b> " if diagnosis.bottleneck else ""
         warnings = "".join(f"<br><b>Warning:</b> {escape(warning)}" for warning in diagnosis.warnings)
-        self.line.value = _text(label + escape(diagnosis.sentence) + warnings)
-        self._notes.value = _text("<br>".join(map(escape, diagnosis.notes)))
+        self.line.value = label + escape(diagnosis.sentence) + warnings
+        self._notes.value = "<br>".join(map(escape, diagnosis.notes))
         if with_evidence and diagnosis.tables:
             self._charts.value = diagnosis.plot().png()
-
-
-def _text(html: str) -> str:
-    return f'<div style="line-height: 1.4">{html}</div>'

@@ -2,7 +2,7 @@ import math
 
 import psutil
 import pytest
-from helpers import DATA, VIRTUAL, more_steps
+from helpers import DATA, DDP, VIRTUAL, more_steps
 
 import labkit
 from labkit import Profile, Straggler
@@ -138,7 +138,7 @@ def test_runs_with_little_to_judge():
 
 
 def test_other_programs_jobs(tmp_path):
-    ddp = labkit.load(DATA / "torch-ddp")
+    ddp = labkit.load(DDP)
     assert said(ddp.diagnose()) == ("straggler", 2, "data")
     assert ddp.diagnose().speedup == pytest.approx(64 / 24, rel=0.15)
     assert str(labkit.load(ddp.save(tmp_path / "copy")).diagnose()) == str(ddp.diagnose())

@@ -1,14 +1,14 @@
 import re
 
 import pytest
-from helpers import DATA, VIRTUAL
+from helpers import DATA, DDP, VIRTUAL
 
 import labkit
 from labkit.cli import main
 
 
 def test_diagnose_prints_the_verdict_and_the_fixes(capsys):
-    assert main(["diagnose", str(DATA / "torch-ddp"), "--fixes"]) == 0
+    assert main(["diagnose", str(DDP), "--fixes"]) == 0
     printed = capsys.readouterr().out
     assert "Rank 2 is last in 100% of steps; its data phase" in printed
     assert "mend what is slow" in printed
@@ -20,7 +20,7 @@ def test_a_path_with_nothing_to_read(command, tmp_path, capsys):
     assert capsys.readouterr().err.count(str(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("source", ["run-v1", "torch-ddp", "mxnet-dist-sync", "vgg16-overlap-after.log"])
+@pytest.mark.parametrize("source", ["run-v1", DDP, "mxnet-dist-sync", "vgg16-overlap-after.log"])
 def test_a_report_needs_no_other_file(source, tmp_path):
     page = tmp_path / "page.html"
     assert main(["report", str(DATA / source), "-o", str(page)]) == 0

@@ -1,5 +1,5 @@
 import pytest
-from helpers import DATA, VIRTUAL
+from helpers import DATA, DDP, VIRTUAL
 
 import labkit
 from labkit import Profile, Straggler
@@ -44,7 +44,7 @@ def test_a_measured_run_is_replayed_with_its_straggler():
 
 
 def test_a_trace_can_be_replayed_but_a_log_cannot():
-    ddp = labkit.load(DATA / "torch-ddp")
+    ddp = labkit.load(DDP)
     assert ddp.what_if().throughput == pytest.approx(ddp.throughput, rel=0.1)
     assert ddp.what_if(stragglers=[]).throughput > 2 * ddp.throughput
     with pytest.raises(labkit.ConfigError, match="times of a run's phases"):

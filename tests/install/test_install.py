@@ -4,10 +4,7 @@ import sys
 import tomllib
 import zipfile
 
-import nbformat
-import pytest
 from helpers import ROOT
-from nbclient import NotebookClient
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -15,15 +12,6 @@ from labkit.cli.lab import copy_notebooks
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_a_notebook_runs_from_top_to_bottom(path, tmp_path):
-    notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
 
 
 def test_notebooks_are_never_copied_over_the_users_edits(tmp_path):
@@ -48,7 +36,11 @@ print(labkit.train(steps=2, cluster=labkit.VirtualCluster()).status)
         subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment).strip()
         == b"finished"
     )
-    assert sorted(os.listdir(tmp_path / "notebooks")) == [path.name for path in NOTEBOOKS]
+    assert sorted(os.listdir(tmp_path / "notebooks")) == [
+        *(path.name for path in NOTEBOOKS),
+        "figures",
+        "samples",
+    ]
 
 
 def test_every_dependency_is_pinned_and_in_the_conda_environment():

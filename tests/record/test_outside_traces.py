@@ -10,7 +10,7 @@ from labkit import DataError
 from labkit.analysis import summary
 from labkit.record.outside import files, read_outside
 
-DDP, MXNET = ROOT / "tests/data/torch-ddp", ROOT / "tests/data/mxnet-dist-sync"
+DDP, MXNET = ROOT / "notebooks/samples/torch-ddp", ROOT / "tests/data/mxnet-dist-sync"
 
 
 def unpacked(path):

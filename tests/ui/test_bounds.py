@@ -14,7 +14,7 @@ TINY = {"model": labkit.nn.mlp(hidden=4), "batch_size": 4}
 
 def artists(lab):
     until(lambda: "labkit-lab" not in [thread.name for thread in threading.enumerate()])
-    figure = lab._figure.figure
+    figure = lab._plots._figure.figure
     return len(figure.findobj()), len(figure.axes[-1].collections[0].get_paths())
 
 
@@ -48,4 +48,4 @@ def test_one_run_of_100_000_steps():
     assert held[-1] <= 300_000
     assert spans.query("phase == 'data'").step.tolist() == list(range(100_000))  # nothing is lost
     assert artists(lab)[1] < 60
-    assert all(len(line.get_xdata()) <= 480 for axes in lab._figure.figure.axes for line in axes.lines)
+    assert all(len(line.get_xdata()) <= 480 for axes in lab._plots._figure.figure.axes for line in axes.lines)

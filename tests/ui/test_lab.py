@@ -1,9 +1,13 @@
 """The dashboard's logic, by setting its widgets from Python."""
 
+import html
+import re
+
 import pytest
-from helpers import VIRTUAL, more_steps, until
+from helpers import VIRTUAL, distance, more_steps, until
 
 import labkit
+from labkit.ui.presets import PRESETS
 
 
 @pytest.fixture
@@ -17,6 +21,15 @@ def lab():
 def choose(lab, **values):
     for name, value in values.items():
         lab._controls.widgets[name].value = value
+
+
+def legend(lab):
+    with lab._showing:
+        return [text.get_text() for text in lab._plots._figure.figure.legends[0].texts]
+
+
+def python_line(lab):
+    return html.unescape(re.sub("</?code>", "", lab._python.value))
 
 
 def test_controls_steer_the_run_and_each_change_is_marked(lab):
@@ -38,9 +51,7 @@ def test_a_new_kvstore_starts_a_new_run_over_the_old_one(lab):
     more_steps(lab.run, 2)
     assert (first.status, lab.run.config.kvstore) == ("stopped", "allreduce")
     lab._draw()
-    with lab._drawing:
-        labels = [text.get_text() for text in lab._figure.figure.legends[0].texts]
-    assert labels == ["dist_sync, 2 workers, virtual", "allreduce, 2 workers, virtual"]
+    assert legend(lab) == ["dist_sync, 2 workers, virtual", "allreduce, 2 workers, virtual"]
     assert lab._controls.widgets["servers"].disabled
 
 
@@ -95,5 +106,69 @@ def test_saved_runs_are_listed_reopened_and_compared(lab, tmp_path, monkeypatch)
     saved._compare.click()
     assert "workers 3 (was 2)" in saved._result.value
     saved._open.click()
-    assert [text.get_text() for text in lab._figure.figure.legends[0].texts] == ["a", "b"]
+    assert legend(lab) == ["a", "b"]
     assert lab._verdict.line.value
+
+
+def test_the_python_line_repeats_a_stopped_run(lab):
+    choose(lab, kvstore="zero", workers=3, lr=0.0512, slow_rank=1, slow_by=3, network="1gbe")
+    more_steps(run := lab.start(), 5)
+    lab.stop()
+    until(lambda: "steps=" in python_line(lab))
+    again = eval(python_line(lab))
+    assert "lr=0.051," in python_line(lab)
+    assert (distance(run, again), again.throughput) == (0, run.throughput)
+
+
+def test_the_python_line_follows_steering(lab):
+    more_steps(lab.start(), 2)
+    choose(lab, batch_size=8, workers=5)
+    assert (
+        python_line(lab) == "labkit.train(batch_size=8, max_seconds=300.0, cluster=labkit.VirtualCluster())"
+    )
+
+
+def test_the_timeline_can_be_paused_scrubbed_and_zoomed(lab):
+    plots = lab._plots
+    more_steps(run := lab.start(), 30)
+    until(lambda: plots._step.value > 10)
+    assert not plots._pause.value
+    plots._zoom.value, plots._step.value = 1, 7
+    more_steps(run, 20)
+    lab._draw()
+    assert (plots._pause.value, plots._step.value) == (True, 7)
+    step = run.steps.query("step == 7")
+    with lab._showing:
+        assert plots._figure.lower.get_xlim()[1] == pytest.approx(1e3 * (step.end - step.start).max())
+    plots._pause.value = False
+    assert plots._step.value > 25
+
+
+@pytest.mark.parametrize(
+    ("name", "bottleneck", "remedy"),
+    [
+        ("one busy server", "server", {"servers": 8}),
+        ("the needless wait", "communication", {"overlap": True}),
+        ("a slow rank 0", "straggler", {"kvstore": "dist_async"}),
+        ("a thin network", "communication", {"compression": "powersgd"}),
+        ("64 GPUs", None, {"kvstore": "dist_sync"}),
+        ("stale gradients", None, {"momentum": 0}),
+    ],
+)
+def test_a_preset_shows_what_its_hint_says(name, bottleneck, remedy):
+    lab = labkit.Lab(model=labkit.nn.mlp(hidden=3), seed=5, overlap=False)
+    lab._preset.value = name
+    assert html.unescape(lab._message.value).count(PRESETS[name].hint) == 1
+    settings, cluster = lab._launched
+    lab.close()
+    lab.run.wait()
+    assert (len(lab.runs), lab.run.clock, lab.run.config.seed) == (1, "virtual", 0)
+    settings["steps"] = 60 if name == "stale gradients" else 4
+    before, after = (labkit.train(**settings | change, cluster=cluster) for change in ({}, remedy))
+    if bottleneck:
+        assert before.diagnose().bottleneck == bottleneck
+        assert after.throughput > 1.15 * before.throughput
+    elif name == "64 GPUs":
+        assert before.throughput > 1.5 * after.throughput
+    else:
+        assert before.accuracy < 0.5 < 0.9 < after.accuracy

@@ -11,33 +11,28 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from io import BufferedIOBase
 from typing import Any, NoReturn
 
-import msgpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from labkit.comm.allreduce import suits_ring
-from labkit.comm.channel import NOTHING
 from labkit.comm.endpoint import Endpoint, Handle, Parcel, name_of
 from labkit.device import Array, Cost, Phantom, Shape, on_gpu
 from labkit.errors import Aborted
 from labkit.record.events import Recorder
 from labkit.runtime.dask.arena import Arena, PeerArena
-from labkit.runtime.dask.inflow import LARGE, Inflow, read_into
+from labkit.runtime.dask.clock import common_origin
+from labkit.runtime.dask.intake import Intake, read_into
 from labkit.runtime.dask.links import SMALL, Frame, Listener, Outbound, Tls
 from labkit.runtime.dask.mpi import MpiSums
-from labkit.runtime.dask.room import MOST_RANKS, Room
+from labkit.runtime.dask.room import Rooms
 from labkit.runtime.dask.waits import Promise, Threads, Waits
-from labkit.runtime.failure import LANE, MESSAGE, RECEIPT, Failure
-from labkit.runtime.mailbox import Mailbox, Taker
+from labkit.runtime.failure import LANE, RECEIPT, Failure
 
 _DATA, _OFFSET, _RECEIPT, _PROBE = range(4)  # the kinds of frame
-_MOST_ROOMS = 8
-_LINGER = 0.002  # seconds for which a large payload waits on the wire for its receiver
 
 
 @dataclass(frozen=True)
@@ -77,13 +72,10 @@ class SocketEndpoint(Endpoint):
         self._origin = time.perf_counter()
         self.arena = Arena(shared)
         self._peer_arenas: dict[int, PeerArena] = {}
-        self._rooms: dict[str, Room | None] = {}  # by message space
+        self._rooms = Rooms(self)
         self._links: dict[int, Outbound] = {}
-        self._mailbox = Mailbox()
-        self._lock = threading.Lock()  # of the mailbox, and of making links and lanes
-        self._taking = threading.Condition(self._lock)
-        self._hasty: set[Taker] = set()  # those that will read their parcels at once
-        self._hasty_spaces: set[str] = set()
+        self.intake = Intake(self.waits, self._note_progress)
+        self._lock = threading.Lock()  # of making links and lanes
         self._loans: dict[int, tuple[Array, Promise | None]] = {}
         self._loan_numbers = itertools.count()
         self._lanes: dict[str, queue.SimpleQueue[tuple[Callable[[], Any], Promise] | None]] = {}
@@ -119,17 +111,7 @@ class SocketEndpoint(Endpoint):
         return promise
 
     def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
-        promise = Promise(self.waits, MESSAGE, source)
-        with self._lock:
-            self._mailbox.take(space, source, promise.keep)
-            if at_once:
-                self._hasty_spaces.add(space)
-                self._hasty.add(promise.keep)
-                self._taking.notify_all()
-        try:
-            return promise.wait()
-        finally:
-            self._hasty.discard(promise.keep)
+        return self.intake.take(space, source, at_once)
 
     def spawn(self, lane: str, function: Callable[[], Any]) -> Handle:
         promise = Promise(self.waits, LANE)
@@ -155,13 +137,7 @@ class SocketEndpoint(Endpoint):
         self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
     ) -> bool:
         if self.contacts[self.address].mpi_rank is None:
-            if not suits_ring(x, len(addresses)):
-                return False
-            if space not in self._rooms:
-                self._open_room(addresses, space, meet)
-            if room := self._rooms[space]:
-                room.allreduce(x, call, meet)
-            return room is not None
+            return self._rooms.allreduce(x, addresses, space, call, meet)
         if not MpiSums.can_sum(x):
             return False
         ranks = [rank for address in addresses if (rank := self.contacts[address].mpi_rank) is not None]
@@ -172,10 +148,6 @@ class SocketEndpoint(Endpoint):
             mpi.create(space, ranks)
         mpi.allreduce(space, x)
         return True
-
-    def has_parcel(self, space: str, source: int) -> bool:
-        with self._lock:
-            return self._mailbox.has(space, source)
 
     def peer_view(self, peer: int, place: Sequence[int], size: int, dtype: DTypeLike) -> Array:
         """An array in a peer's arena."""
@@ -192,32 +164,12 @@ class SocketEndpoint(Endpoint):
         raise Aborted from error
 
     def begin(self) -> None:
-        """Adopt rank 0's clock, by the quickest of a few round trips. All ranks then start together."""
-        peers, trips = range(1, len(self.hosts)), range(5)
-        if self.address == 0:
-            for peer, _ in itertools.product(peers, trips):
-                self.take("clock", peer)
-                self.post(NOTHING, peer, "clock", msgpack.packb(time.perf_counter()), 0)
-            self._origin = time.perf_counter()
-            for peer in peers:
-                self.post(NOTHING, peer, "clock", msgpack.packb(self._origin), 0)
-            return
-        estimates = []
-        for _ in trips:
-            asked = time.perf_counter()
-            self.post(NOTHING, 0, "clock", b"", 0)
-            theirs = msgpack.unpackb(self.take("clock", 0).header)
-            answered = time.perf_counter()
-            estimates.append((answered - asked, (asked + answered) / 2 - theirs))
-        trip, offset = min(estimates)
-        same_clock = abs(offset) <= trip / 2  # as on one machine, where the estimate would only add error
-        self._origin = msgpack.unpackb(self.take("clock", 0).header) + (0 if same_clock else offset)
+        self._origin = common_origin(self)
 
     def finish(self) -> None:
         while waiting := [promise for promise in self._spawned.copy().values() if not promise.done]:
             waiting[0].wait()
-        for room in filter(None, self._rooms.values()):
-            room.part()
+        self._rooms.part()
 
     def probe_links(self) -> None:
         """Send an empty frame down each. If a host is cut off, the counts then show all its links broken."""
@@ -232,7 +184,7 @@ class SocketEndpoint(Endpoint):
         """Interrupt every wait, and end every helper thread."""
         with self._lock:
             self.waits.aborted.set()
-            self._mailbox.clear()
+        self.intake.clear()
         self.listener.close()
         for link in self._links.values():
             link.close()
@@ -242,12 +194,10 @@ class SocketEndpoint(Endpoint):
     def free(self) -> None:
         """Give the memory back, once the threads have ended."""
         self.arena.close()
-        while self._rooms:
-            if room := self._rooms.popitem()[1]:
-                room.close()
+        self._rooms.close()
         if self._mpi:
             self._mpi.close()
-        self._mailbox.clear()
+        self.intake.clear()
         self._loans.clear()
         self._peer_arenas.clear()
         self._lanes.clear()
@@ -258,17 +208,6 @@ class SocketEndpoint(Endpoint):
     def _check_running(self) -> None:
         if self.waits.aborted.is_set():
             raise Aborted
-
-    def _open_room(self, addresses: Sequence[int], space: str, meet: Callable[[], None]) -> None:
-        """Or else settle that this group sums by messages. Rooms hold open files, so there are only a few."""
-        self._rooms[space] = None
-        domains = {self.contacts[address].domain for address in addresses}
-        if 1 < len(addresses) <= MOST_RANKS and len(domains) == 1 and None not in domains:
-            meet()
-            crowded = sum(map(bool, self._rooms.copy().values())) >= _MOST_ROOMS
-            room = self._rooms[space] = Room(self, addresses, space)
-            if not room.open(willing=not crowded):
-                self._rooms[space] = None
 
     def _link(self, to: int) -> Outbound:
         self._check_running()
@@ -319,31 +258,17 @@ class SocketEndpoint(Endpoint):
             if kind == _DATA:
                 self._read(space, Parcel(source, header, Phantom(size, dtype), _nothing, None), sent, stream)
             else:
-                self._deliver(space, self._borrow(source, header, size, dtype, *loan))
+                self.intake.put(space, self._borrow(source, header, size, dtype, *loan))
         self.received[source] += 1
         self.progress += kind != _PROBE
 
     def _read(self, space: str, parcel: Parcel, sent: float, stream: BufferedIOBase) -> None:
         """Take a payload off the wire: straight to a receiver that is ready for it, else to a buffer."""
-        outline, source = parcel.data, parcel.source
-        if outline.nbytes >= LARGE and space in self._hasty_spaces:
-            inflow = Inflow(self.waits, source, outline)
-            with self._taking:
-                ready = self._taking.wait_for(
-                    lambda: self._mailbox.taker(space, source) in self._hasty, _LINGER
-                )
-                if ready:
-                    self._mailbox.put(space, replace(parcel, release=inflow.release, pour=inflow.pour))
-            if ready:
-                return inflow.serve(stream, self._note_progress)
-        parcel.data = self.empty(outline.shape, outline.dtype, host=True)
-        read_into(stream, parcel.data, False, self._note_progress)
-        parcel.wire = min(sent, now := self.time()), now
-        self._deliver(space, parcel)
-
-    def _deliver(self, space: str, parcel: Parcel) -> None:
-        with self._lock:
-            self._mailbox.put(space, parcel)
+        if not self.intake.pass_on(space, parcel, stream):
+            parcel.data = self.empty(parcel.data.shape, parcel.data.dtype, host=True)
+            read_into(stream, parcel.data, False, self._note_progress)
+            parcel.wire = min(sent, now := self.time()), now
+            self.intake.put(space, parcel)
 
     def _note_progress(self) -> None:
         self.progress += 1

@@ -15,7 +15,7 @@ import cupy
 import cupyx
 from numpy.typing import DTypeLike
 
-from labkit.comm.endpoint import Handle, Parcel, Span
+from labkit.comm.endpoint import Handle, Parcel, Relayed, Span
 from labkit.comm.work import current_lane, enter_lane
 from labkit.device import Array, Shape, on_gpu
 from labkit.runtime.dask.endpoint import SocketEndpoint
@@ -72,7 +72,7 @@ class GpuEndpoint(SocketEndpoint):
             return None
 
         self._staged = self.spawn("staging", stage)
-        return _Staged(self._staged)
+        return Relayed(self._staged)  # on the GPU it is free once copied; on the host, once sent
 
     def take(self, space: str, source: int | None, at_once: bool = False) -> Parcel:
         return super().take(space, source)  # a socket cannot be read into a GPU's memory
@@ -133,18 +133,3 @@ class GpuEndpoint(SocketEndpoint):
     def _run_lane(self, lane: "queue.SimpleQueue[tuple[Callable[[], Any], Promise] | None]") -> None:
         cupy.cuda.Device(self.gpu).use()  # each thread has a current device of its own
         super()._run_lane(lane)
-
-
-class _Staged:
-    """An array on the GPU is free once it has been copied; one on the host, once it has been sent."""
-
-    def __init__(self, staging: Handle):
-        self._staging = staging
-
-    @property
-    def done(self) -> bool:
-        return self._staging.done and (self._staging.wait() is None or self._staging.wait().done)
-
-    def wait(self) -> None:
-        if sending := self._staging.wait():
-            sending.wait()

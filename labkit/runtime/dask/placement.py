@@ -14,7 +14,7 @@ from typing import Any
 
 from labkit import __version__
 from labkit.errors import RunError
-from labkit.record.record import Record
+from labkit.record.record import Facts, Record
 from labkit.runtime.dask import desk
 from labkit.runtime.dask.calls import TICK, Calls, patiently, succeeded
 from labkit.runtime.dask.endpoint import Contact
@@ -147,20 +147,27 @@ def _book(
         )
         for a, home in enumerate(homes)
     ]
+    _describe(record.facts, job, chosen, free, domains)
+    lacking = [home for home in homes[: deployment.workers] if job.data_token and not asked[home].result()[1]]
+    return Placement(run_id, seats, contacts, lacking)
+
+
+def _describe(
+    facts: Facts, job: Job, chosen: Homes, free: dict[str, desk.Survey], domains: list[str | None]
+) -> None:
+    homes, n, mpi = chosen.names, job.deployment.workers, job.deployment.transport == "mpi"
+    ips, one_domain = [free[home].ip for home in homes], len(set(domains)) == 1 and None not in domains
     some_share = any(domain and domains.count(domain) > 1 for domain in domains)
-    facts, n = record.facts, deployment.workers
     facts.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
     facts.transport += (
         "+mpi" * mpi + "+nccl" * chosen.nccl + "+tls" * (homes[0].startswith("tls") and not one_domain)
     )
     facts.hosts = {"worker": ips[:n], "server": ips[n:]}
     facts.processes = {"worker": homes[:n], "server": homes[n:]}
-    facts.cluster = {"cores": {free[home].ip: free[home].cores for home in seats}}
+    facts.cluster = {"cores": {free[home].ip: free[home].cores for home in homes}}
     facts.cluster["gpus"] = [
         list(free[home].gpus.items())[gpu] for home, gpu in zip(homes, chosen.gpus, strict=False)
     ]
-    lacking = [home for home in homes[:n] if job.data_token and not asked[home].result()[1]]
-    return Placement(run_id, seats, contacts, lacking)
 
 
 def _check_memory(job: Job, homes: list[str], free: dict[str, desk.Survey]) -> None:

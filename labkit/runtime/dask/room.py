@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 import msgpack
 import numpy as np
 
+from labkit.comm.allreduce import suits_ring
 from labkit.comm.channel import NOTHING
 from labkit.comm.collectives import boundaries
 from labkit.device import Array, blocks
@@ -29,11 +30,50 @@ from labkit.runtime.failure import MESSAGE
 if TYPE_CHECKING:
     from labkit.runtime.dask.endpoint import SocketEndpoint
 
-MOST_RANKS = 16  # every pair has a pipe each way
+_MOST_RANKS, _MOST_ROOMS = 16, 8  # in a room, every pair has a pipe each way
 _NOTE = struct.Struct("<Iiq")  # a checksum of the call, and the file and offset of an array
 
 
-class Room:
+class Rooms:
+    """One rank's, by message space. A group that has none sums by messages."""
+
+    def __init__(self, endpoint: "SocketEndpoint"):
+        self._endpoint = endpoint
+        self._rooms: dict[str, _Room | None] = {}
+
+    def allreduce(
+        self, x: Array, addresses: Sequence[int], space: str, call: str, meet: Callable[[], None]
+    ) -> bool:
+        """As `Endpoint.native_allreduce`."""
+        if not suits_ring(x, len(addresses)):
+            return False
+        if space not in self._rooms:
+            self._open(addresses, space, meet)
+        if room := self._rooms[space]:
+            room.allreduce(x, call, meet)
+        return room is not None
+
+    def part(self) -> None:
+        for room in filter(None, self._rooms.values()):
+            room.part()
+
+    def close(self) -> None:
+        for room in filter(None, self._rooms.values()):
+            room.close()
+        self._rooms.clear()
+
+    def _open(self, addresses: Sequence[int], space: str, meet: Callable[[], None]) -> None:
+        self._rooms[space] = None
+        domains = {self._endpoint.contacts[address].domain for address in addresses}
+        if 1 < len(addresses) <= _MOST_RANKS and len(domains) == 1 and None not in domains:
+            meet()
+            crowded = sum(map(bool, self._rooms.copy().values())) >= _MOST_ROOMS
+            room = self._rooms[space] = _Room(self._endpoint, addresses, space)
+            if not room.open(willing=not crowded):
+                self._rooms[space] = None
+
+
+class _Room:
     """The pipes of one group. All its members make one together."""
 
     def __init__(self, endpoint: "SocketEndpoint", addresses: Sequence[int], space: str):
@@ -136,7 +176,7 @@ class Room:
     def _look_left(self, meet: Callable[[], None]) -> None:
         """A rank's note precedes its next call's messages, so a message with no note is from another call."""
         left = self._peers[0]
-        if self._endpoint.has_parcel(self._space, left) and not self._inboxes[left].done:
+        if self._endpoint.intake.has(self._space, left) and not self._inboxes[left].done:
             meet()
 
     def part(self) -> None:

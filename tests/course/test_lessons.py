@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+import labkit
+from labkit.experiment.lessons import _fault
+
+
+def test_a_mysterys_times_give_the_answer_and_its_facts_do_not():
+    facts, causes = [], set()
+    for seed in range(16):
+        run = labkit.mystery(seed)
+        diagnosis = run.diagnose()
+        assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed)[2]
+        causes.add(diagnosis.bottleneck)
+        facts.append(json.loads((run.path / "run.json").read_text())["facts"])
+        del (
+            facts[-1]["name"],
+            facts[-1]["created"],
+            facts[-1]["settings"]["name"],
+            facts[-1]["settings"]["seed"],
+        )
+    assert len(causes) == 5
+    assert all(each == facts[0] for each in facts)
+    assert "not given" in repr(run)
+    assert run.what_if().throughput == pytest.approx(run.throughput, rel=0.15)
+
+
+@pytest.mark.parametrize("seed", [-1, "one", 1.5, None])
+def test_a_bad_seed(seed):
+    with pytest.raises(labkit.ConfigError, match="whole number"):
+        labkit.mystery(seed)
+
+
+def test_an_exercise_excuses_only_a_missing_answer(capsys):
+    with labkit.exercise():
+        raise NotImplementedError
+    with pytest.raises(AssertionError, match="wrong"), labkit.exercise():
+        raise AssertionError("wrong")
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("Not answered yet")) == ("", 1)
