@@ -41,7 +41,7 @@ def _fault(seed: int) -> _Fault:
     faults: list[_Fault] = [
         ([Straggler(rank=rank, phase=phase, delay=delay)], {}, ("straggler", rank)),
         ([], {"slow_hosts": {rank: 1 + 10 * delay}}, ("straggler", rank)),
-        ([Straggler(rank=server, phase="update", delay=delay)], {}, ("server", server)),
+        ([Straggler(rank=server, phase="update", delay=delay + 0.06)], {}, ("server", server)),
         (starved, {}, ("input", None)),
         ([], {"bandwidth": f"{60 / delay:.0f} MB/s"}, ("communication", None)),
         ([], {}, ("compute", None)),

@@ -13,7 +13,7 @@ _closers: dict[str, tuple[str, list[Callable[[], None]]]] = {}  # by cell: an ex
 
 
 class Snapshot:
-    """A reopened notebook shows no widgets, so a plain picture follows them. While they live, they hide it."""
+    """A reopened notebook shows no widgets, so a plain picture follows them, hidden while they live."""
 
     def __init__(self) -> None:
         self.hider = widgets.HTML(_HIDE_SNAPSHOT, layout={"display": "none"})
