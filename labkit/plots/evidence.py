@@ -34,7 +34,9 @@ def bars(axes: Axes, table: pd.DataFrame, title: str, unit: str, scale: float = 
     prefix = f"{kind} " if kind in ("rank", "server") else ""
     axes.set_yticks(rows[::stride], [literal(prefix + label) for label in labels[::stride]])
     margin = 0.6 + max(3 - len(table), 0) / 2  # so that a lone bar is not a slab
-    axes.set(ylim=(len(table) - 1 + margin, -margin), xlim=(0, left.max() * 1.03 or 1))
+    axes.set(
+        ylim=(len(table) - 1 + margin, -margin), xlim=(0, 100 if "%" in unit else left.max() * 1.03 or 1)
+    )
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set_xlabel(unit, fontsize=9)
     tidy(axes, title)

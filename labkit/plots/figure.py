@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -128,7 +129,7 @@ class RunFigure:
     def _arrange(self, ranks: int) -> None:
         """In inches. Many ranks get a taller timeline, and the curves keep their size."""
         curves = (self._height - 1.64) * 0.4
-        height = self._height + min(max(ranks - 12, 0) * 0.04, 2.6)
+        height = self._height + float(np.interp(ranks, (4, 14, 72), (0, 0.7, 2.6)))
         self.figure.set_figheight(height)
         bottom = height - 0.56 - curves
         for number, axes in enumerate(self._plots):

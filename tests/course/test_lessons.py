@@ -8,7 +8,7 @@ from labkit.experiment.lessons import _fault
 
 def test_a_mysterys_times_give_the_answer_and_its_facts_do_not():
     facts, causes = [], set()
-    for seed in range(16):
+    for seed in {str(_fault(seed)[2]): seed for seed in range(100)}.values():  # one for each answer
         run = labkit.mystery(seed)
         diagnosis = run.diagnose()
         assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed)[2]
