@@ -52,11 +52,14 @@ class Picture(Figure):
         finally:
             self.dpi = dpi
 
-    def encoded(self) -> bytes:
-        """What is on the canvas now, as a PNG."""
+    def encoded(self, kind: str = "png") -> bytes:
+        """What is on the canvas now. A "jpeg" is not exact, but takes a quarter of the time."""
         canvas: Any = self.canvas
-        pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-        pixels.convert("RGB").save(file := io.BytesIO(), "png", compress_level=1)
+        pixels, file = Image.frombuffer("RGBX", canvas.get_width_height(), canvas.buffer_rgba()), io.BytesIO()
+        if kind == "jpeg":
+            pixels.save(file, kind, quality=90, subsampling=0)  # thin bars keep their colours
+        else:
+            pixels.convert("RGB").save(file, kind, compress_level=1)
         return file.getvalue()
 
 

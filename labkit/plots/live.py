@@ -14,18 +14,21 @@ from labkit.plots.figure import RunFigure
 from labkit.plots.timeline import Window
 from labkit.record.record import Record
 
+_FIRST_SECONDS = 16  # of a measured run's time axis, which would else double at each of its first frames
+
 
 class LiveFigure(RunFigure):
     def __init__(self, height: float):
         super().__init__(height=height)
         self.figure.set_dpi(self.figure.SHARP)
         self._canvas = FigureCanvasAgg(self.figure)
-        self._going = False
+        self._going, self._fresh, self._overlaid = False, True, 0
         self._backdrop: Any = None
         self._backdrop_of: object = None
 
-    def frame(self, records: Sequence[Record], during: Window | None = None) -> bytes:
-        """A PNG."""
+    def frame(self, records: Sequence[Record], during: Window | None, kind: str) -> bytes:
+        """An image file of this `kind`: "png" or "jpeg"."""
+        self._fresh, self._overlaid = len(records) != self._overlaid, len(records)
         self._going = any(record.facts.live for record in records)
         figure = self.draw(records, during)
         moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
@@ -39,7 +42,16 @@ class LiveFigure(RunFigure):
         self._canvas.restore_region(self._backdrop)
         for artist in moving:
             figure.draw_artist(artist)
-        return figure.encoded()
+        return figure.encoded(kind)
+
+    def _fit_axes(self, clock: str) -> None:
+        earlier = [(axes, axes.get_ylim()) for axes in self._plots[:2]]
+        super()._fit_axes(clock)
+        if self._going and not self._fresh:  # a curve at the edge of a jump would flip its axis to and fro
+            for axes, (low, high) in earlier:
+                axes.set_ylim(min(low, axes.get_ylim()[0]), max(high, axes.get_ylim()[1]))
+        for axes in self._plots if self._going and clock == "measured" else ():
+            axes.set_xlim(0, max(axes.get_xlim()[1], _FIRST_SECONDS))
 
     def _rounded(self, limit: float, up: bool = True) -> float:
         if not self._going or limit <= 0:

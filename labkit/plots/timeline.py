@@ -27,6 +27,7 @@ class Window(NamedTuple):
     start: float
     end: float
     step: int  # the last that it shows
+    chosen: bool = False  # by the user, and not just the latest
 
 
 def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -> Window | None:
@@ -49,7 +50,8 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
     choices = (rows[stop - count : stop] for stop in stops)
     even = (each for each in choices if not (np.ptp(steps["epoch"][each]) or np.ptp(steps["samples"][each])))
     shown = next(even, rows[-count:])
-    return Window(steps["start"][shown[0]], steps["end"][shown[-1]], int(steps["step"][shown[-1]]))
+    first, final = shown[0], shown[-1]
+    return Window(steps["start"][first], steps["end"][final], int(steps["step"][final]), last is not None)
 
 
 def _all_going(record: Record) -> Array:
@@ -86,8 +88,9 @@ class Timeline:
             self._bars.set_verts([])
             self._origin.set_text("")
             return
-        start, end, _ = during
-        if not (record.facts.live and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
+        start, end = during.start, during.end
+        following = record.facts.live and not during.chosen
+        if not (following and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
             self._width = end - start  # else a live run's scale would tremble
         start = end - self._width
         if self._held[0] != (record, start, end) or end > record.horizon - 1:  # old spans may be only on disk

@@ -4,6 +4,7 @@ Clicks arrive on the kernel's main thread and only ever start, steer or stop a r
 One thread draws, for as long as a run is live.
 """
 
+import atexit
 import html
 import math
 import threading
@@ -74,6 +75,7 @@ class Lab:
         self._describe()
         self._draw()
         notebook.when_cell_runs_again(self.close)
+        atexit.register(self._finish_frame)
 
     @property
     def runs(self) -> list[Run]:
@@ -112,6 +114,7 @@ class Lab:
             if not self._closed:
                 self._closed, self._overlays = True, []
                 self._keep_only(1)
+                atexit.unregister(self._finish_frame)
                 notebook.close_all(self._box)
                 del self._plots, self._verdict, self._panels, self._box
 
@@ -262,6 +265,11 @@ class Lab:
                     if ended or (begun and ration.due()):
                         with ration.spending():
                             task()
+
+    def _finish_frame(self) -> None:
+        """And draw no other. A thread that is inside matplotlib when Python ends aborts the process."""
+        with self._showing:
+            self._closed = True
 
     def _show_status(self) -> None:
         with self._showing:

@@ -19,13 +19,13 @@ class Snapshot:
         self.hider = widgets.HTML(_HIDE_SNAPSHOT, layout={"display": "none"})
         self._id = ""
 
-    def show(self, png: bytes) -> None:
+    def show(self, picture: bytes) -> None:
         self._id = self._id or secrets.token_hex(8)
-        display(Image(bytes(png), width=1100), display_id=self._id)
+        display(Image(bytes(picture), width=1100), display_id=self._id)
 
-    def update(self, png: bytes) -> None:
+    def update(self, picture: bytes) -> None:
         if self._id:
-            update_display(Image(bytes(png), width=1100), display_id=self._id)
+            update_display(Image(bytes(picture), width=1100), display_id=self._id)
 
 
 def when_cell_runs_again(close: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """The dashboard's picture, and the controls that pause, scrub and zoom its timeline."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
 import numpy as np
@@ -57,14 +57,17 @@ class Plots:
                     during = found
                     self._step.value = found.step
             self._following = None
-            self.image.value = self._figure.frame(records, during)
+            fleeting = not self._pause.value and any(record.facts.live for record in records)
+            kind = "jpeg" if fleeting else "png"
+            frame = self._figure.frame(records, during, kind)
+            with self.image.hold_sync():
+                self.image.format, self.image.value = kind, frame
 
-    def _scrub(self, _: object) -> None:
+    def _scrub(self, change: Mapping[str, int]) -> None:
         if self._following != threading.get_ident():
-            wanted = self._step.value  # a frame that is being drawn may move the handle again
             with self._lock:
                 self._following = threading.get_ident()
-                self._step.value, self._pause.value = wanted, True
+                self._step.value, self._pause.value = change["new"], True  # a frame may have moved it
                 self.show(self._records)
 
     def _redraw(self, _: object) -> None:

@@ -1,10 +1,12 @@
 """The dashboard's logic, by setting its widgets from Python."""
 
 import html
+import io
 import re
 
 import pytest
-from helpers import VIRTUAL, distance, more_steps, until
+from helpers import VIRTUAL, distance, more_steps, python, until
+from PIL import Image
 
 import labkit
 from labkit.ui.presets import PRESETS
@@ -53,6 +55,51 @@ def test_a_new_kvstore_starts_a_new_run_over_the_old_one(lab):
     lab._draw()
     assert legend(lab) == ["dist_sync, 2 workers, virtual", "allreduce, 2 workers, virtual"]
     assert lab._controls.widgets["servers"].disabled
+
+
+def test_a_picture_that_stays_is_exact_and_a_fleeting_one_is_quick(lab):
+    def shown():
+        with lab._showing:
+            return lab._plots.image.format, Image.open(io.BytesIO(lab._plots.image.value)).format
+
+    more_steps(lab.start(), 2)
+    until(lambda: shown() == ("jpeg", "JPEG"))
+    lab._plots._pause.value = True
+    assert shown() == ("png", "PNG")
+    lab._plots._pause.value = False
+    lab.stop()
+    until(lambda: shown() == ("png", "PNG"))
+
+
+def test_a_live_axis_only_widens_and_fits_again_at_the_end(lab):
+    more_steps(run := lab.start(), 2)
+    with lab._showing:
+        lab._draw()
+        speed = lab._plots._figure.figure.axes[0]
+        speed.set_ylim(0, 1e12)
+        lab._draw()
+        assert speed.get_ylim() == (0, 1e12)
+    lab.stop()
+    run.wait()
+    until(lambda: speed.get_ylim() == run.plot().axes[0].get_ylim())
+
+
+def test_python_does_not_end_in_the_middle_of_a_frame(tmp_path):
+    script = """
+import threading, time, labkit
+lab, drawing = labkit.Lab(model="mlp", steps=2, cluster=labkit.VirtualCluster()), threading.Event()
+def slowly(records):
+    print("began", flush=True)
+    drawing.set()
+    time.sleep(2)
+    print("ended", flush=True)
+lab._plots.show = slowly
+lab.start().wait()
+drawing.wait()
+"""
+    with python(script, tmp_path) as process:
+        assert process.communicate()[0].split()[-1] == "ended"
+    assert process.returncode == 0
 
 
 def test_errors_appear_in_place(lab):
@@ -133,7 +180,10 @@ def test_the_timeline_can_be_paused_scrubbed_and_zoomed(lab):
     more_steps(run := lab.start(), 30)
     until(lambda: plots._step.value > 10)
     assert not plots._pause.value
-    plots._zoom.value, plots._step.value = 1, 7
+    plots._zoom.value = 1
+    with lab._showing:
+        plots._figure.timeline._width *= 1.3  # as the steadied scale of a live run may be
+        plots._step.value = 7
     more_steps(run, 20)
     lab._draw()
     assert (plots._pause.value, plots._step.value) == (True, 7)
