@@ -15,6 +15,7 @@ from labkit.plots.timeline import Window
 from labkit.record.record import Record
 
 _FIRST_SECONDS = 16  # of a measured run's time axis, which would else double at each of its first frames
+_LEAST_FILLED = 0.35  # of the throughput's axis, before it shrinks
 
 
 class LiveFigure(RunFigure):
@@ -45,11 +46,13 @@ class LiveFigure(RunFigure):
         return figure.encoded(kind)
 
     def _fit_axes(self, clock: str) -> None:
-        earlier = [(axes, axes.get_ylim()) for axes in self._plots[:2]]
+        speed, loss, _ = self._plots
+        fastest, (low, high) = speed.get_ylim()[1], loss.get_ylim()
         super()._fit_axes(clock)
         if self._going and not self._fresh:  # a curve at the edge of a jump would flip its axis to and fro
-            for axes, (low, high) in earlier:
-                axes.set_ylim(min(low, axes.get_ylim()[0]), max(high, axes.get_ylim()[1]))
+            loss.set_ylim(min(low, loss.get_ylim()[0]), max(high, loss.get_ylim()[1]))
+            if speed.get_ylim()[1] < fastest < speed.dataLim.y1 / _LEAST_FILLED:
+                speed.set_ylim(0, fastest)
         for axes in self._plots if self._going and clock == "measured" else ():
             axes.set_xlim(0, max(axes.get_xlim()[1], _FIRST_SECONDS))
 

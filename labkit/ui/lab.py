@@ -131,7 +131,7 @@ class Lab:
         self._start = self._button("Start", self.start, button_style="success", icon="play")
         self._stop = self._button("Stop", self.stop, button_style="danger", icon="stop", disabled=True)
         clear = self._button("Clear", self._forget, icon="eraser", tooltip="Take earlier runs off the plots")
-        options = [("load an experiment", None), *((name, name) for name in PRESETS)]
+        options = {"presets": ""} | {name: name for name in PRESETS}  # a value of None may show as blank
         self._preset = widgets.Dropdown(options=options, layout={"width": "150px", "flex": "none"})
         self._preset.add_class("labkit-preset").observe(self._load_preset, "value")
         self._progress = widgets.FloatProgress(max=1, layout={"width": "60px", "flex": "none"})

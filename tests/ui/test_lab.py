@@ -71,14 +71,17 @@ def test_a_picture_that_stays_is_exact_and_a_fleeting_one_is_quick(lab):
     until(lambda: shown() == ("png", "PNG"))
 
 
-def test_a_live_axis_only_widens_and_fits_again_at_the_end(lab):
-    more_steps(run := lab.start(), 2)
+def test_a_live_axis_shrinks_only_when_mostly_empty_and_fits_again_at_the_end(lab):
+    more_steps(run := lab.start(), 30)
     with lab._showing:
         lab._draw()
         speed = lab._plots._figure.figure.axes[0]
-        speed.set_ylim(0, 1e12)
+        speed.set_ylim(0, roomy := 2.5 * speed.dataLim.y1)
         lab._draw()
-        assert speed.get_ylim() == (0, 1e12)
+        assert speed.get_ylim() == (0, roomy)
+        speed.set_ylim(0, 10 * roomy)
+        lab._draw()
+        assert speed.get_ylim()[1] < roomy
     lab.stop()
     run.wait()
     until(lambda: speed.get_ylim() == run.plot().axes[0].get_ylim())
@@ -100,6 +103,12 @@ drawing.wait()
     with python(script, tmp_path) as process:
         assert process.communicate()[0].split()[-1] == "ended"
     assert process.returncode == 0
+
+
+def test_the_presets_menu_can_go_back_to_its_title(lab):
+    lab._preset.value = "one busy server"
+    lab._preset.index = 0
+    assert lab._preset.label == "presets"
 
 
 def test_errors_appear_in_place(lab):
