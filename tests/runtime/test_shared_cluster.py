@@ -139,9 +139,9 @@ def test_ranks_on_a_different_clock_line_up(cluster):
         import time
         import types
 
-        from labkit.runtime.dask import endpoint
+        from labkit.runtime.dask import clock, endpoint
 
-        endpoint.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + seconds)
+        clock.time = endpoint.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + seconds)
 
     def main(comm):
         before = comm.time()

@@ -1,3 +1,4 @@
+import re
 import sys
 import urllib.error
 import urllib.request
@@ -85,6 +86,7 @@ print(widgets, figures, sum(t.name.startswith("labkit-") for t in threading.enum
         page.get_by_role("button").filter(has_text="Stop").click()
         expect(status).to_contain_text("stopped", timeout=30_000)
         expect(pictures).not_to_have_attribute("src", blank)
+        expect(pictures).to_have_attribute("src", re.compile("^data:image/png"), timeout=30_000)  # the last
         expect(pictures).to_be_hidden()
         page.keyboard.press("Control+s")
         until(lambda: "image/png" in (tmp_path / "notebooks/01-the-lab.ipynb").read_text())
