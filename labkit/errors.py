@@ -36,6 +36,14 @@ class Aborted(BaseException):
     """Unwinds a rank whose run is over. It is no `Exception`, so that user code does not swallow it."""
 
 
+def counted(number: int, thing: str) -> str:
+    """
+    >>> counted(1, "worker"), counted(2, "worker")
+    ('1 worker', '2 workers')
+    """
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
 def did_you_mean(word: object, choices: Collection[str]) -> str:
     """A question that offers the nearest choice, after a space; empty if none is near."""
     nearest = get_close_matches(str(word).lower(), list(choices), n=1)

@@ -7,6 +7,7 @@ from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
 from labkit.analysis.stretch import Stretch, largest
 from labkit.analysis.summary import duration
+from labkit.errors import counted
 
 _LARGE = 0.15  # of a step
 _CROWDED = 1.2  # the least speedup from more cores that is called contention
@@ -29,7 +30,7 @@ def slow_input(stretch: Stretch) -> Finding | None:
 
 def slow_exchange(stretch: Stretch) -> Finding | None:
     """Whose fault the exposed wait is: a server's work, a server's link, or the network at large."""
-    if stretch.exposed < _LARGE * stretch.step:
+    if stretch.alone or stretch.exposed < _LARGE * stretch.step:
         return None
     waiting = f"Workers wait {duration(stretch.exposed)} of a {duration(stretch.step)} step"
     if len(servers := evidence.servers(stretch)):
@@ -48,7 +49,7 @@ def slow_exchange(stretch: Stretch) -> Finding | None:
 def _server_work(stretch: Stretch, servers: pd.DataFrame, waiting: str) -> Finding | None:
     server = largest(servers["working"])
     working, others = servers["working"][server], servers["working"].drop(server)
-    if working < servers["link"].max():
+    if working < max(servers["link"].max(), stretch.exposed / 2):
         return None
     alone = len(others) and working > 2 * others.median()
     speedup = gain(stretch.step, min(stretch.exposed, working - (others.median() if alone else 0)))
@@ -136,8 +137,9 @@ def _crowding(stretch: Stretch, host: str, ranks: pd.DataFrame) -> Finding | Non
     if not (speedup := min(speedup, (len(ranks) + foreign) / cores)) >= _CROWDED:
         return None
     others = f", and other programs take {foreign:.1f} of them" if foreign > 0.5 else ""
+    sharing = f"{len(ranks)} busy processes share" if len(ranks) > 1 else "One busy process runs on"
     sentence = (
-        f"{len(ranks)} busy processes share {cores} cores on {host}{others}, so measured times include "
+        f"{sharing} {counted(cores, 'core')} on {host}{others}, so measured times include "
         f"waiting for a core; a core each gives {about(speedup)}."
     )
     return Finding(

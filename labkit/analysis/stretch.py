@@ -24,6 +24,8 @@ class Stretch:
         self.kvstore = record.facts.settings.get("kvstore")
         self.asynchronous = self.kvstore == "dist_async"  # no worker ever waits for another
         self.in_step = self.kvstore not in ("dist_async", "dist_ssp", "local_sgd")
+        hosts = record.facts.hosts  # another program's record may be of one rank among many
+        self.alone = not record.facts.source and sum(map(len, hosts.values())) == 1
         self.steps = _steps(record, self.in_step)
         self.ranks = [int(rank) for rank in self.steps["rank"].unique()]
         self.start, self.end = self.steps["start"].min(), self.steps["end"].max()

@@ -98,9 +98,10 @@ def _transport(record: Record) -> str:
 
 def duration(seconds: float) -> str:
     """
-    >>> duration(0.0314), duration(2.5), duration(0.00004)
-    ('31 ms', '2.5 s', '0.04 ms')
+    >>> duration(0.0314), duration(2.5), duration(0.00004), duration(1e-17)
+    ('31 ms', '2.5 s', '0.04 ms', '0 ms')
     """
+    seconds = round(seconds, 7)
     return (
         f"{seconds:.3g} s"
         if seconds >= 0.9995

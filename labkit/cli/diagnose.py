@@ -14,7 +14,10 @@ def main(arguments: argparse.Namespace) -> int:
 
     run = load(arguments.path)
     diagnosis = run.diagnose()
-    print(f"{run.name}: {summary.headline(run._record)}\n\n{diagnosis}")
+    print(f"{run.name}: {summary.headline(run._record)}")
+    if run.error:
+        print(run.error.summary)
+    print(f"\n{diagnosis}")
     if "phases" in diagnosis.tables:
         print(f"\nms a step ({run.clock}):\n{(diagnosis.tables['phases'] * 1e3).round(2).to_string()}")
     if arguments.fixes:

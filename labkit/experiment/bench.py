@@ -43,6 +43,8 @@ def bench(
 ) -> "Bench":
     """Time a collective on float32 arrays of these sizes in bytes, and check its results."""
     check_choice("collective", collective, BUS_FACTORS)
+    if "algorithm" in settings:
+        raise ConfigError("bench takes algorithms=, which may be one or a list.")
     algorithms = [algorithms] if isinstance(algorithms, str) or callable(algorithms) else list(algorithms)
     for algorithm in algorithms:
         if not callable(algorithm):

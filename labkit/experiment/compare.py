@@ -2,6 +2,7 @@
 
 import html
 import os
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ from labkit.plots.figure import Picture, RunFigure, label
 from labkit.plots.style import remark
 
 _NOTICEABLE = 0.03  # of a step
+_INCIDENTAL = {"rank_order", "seed", "steps", "epochs", "max_seconds"}  # a rerun may change these
 
 
 def compare(*runs: Run | str | os.PathLike[str]) -> "Comparison":
@@ -33,14 +35,20 @@ class Comparison:
         self._runs = runs
         self._verdicts = [run.diagnose() for run in runs]
         self._names = names = _names(runs)
+        self._changes = [_changes(runs[0], run) for run in runs]
         settings = pd.DataFrame(dict(zip(names, map(_settings, runs), strict=True)), dtype=object)
-        self.settings = settings[settings.map(repr).nunique(axis=1) > 1]
+        differing = {name for pair in combinations(runs, 2) for name in _changes(*pair)}
+        self.settings = settings[settings.index.isin(differing)]
         means = [evidence.phases(verdict._stretch).mean() for verdict in self._verdicts]
         self.phases = pd.concat(means, axis=1, keys=names).fillna(0.0)
         self.speedup = runs[-1].throughput / runs[0].throughput
 
     def __repr__(self) -> str:
-        return "\n".join(line for number in range(1, len(self._runs)) for line in self._against_first(number))
+        named = zip(self._names, self._runs, strict=True)
+        lines = [f"{name} failed: {run.error.summary}" for name, run in named if run.error]
+        for number in range(1, len(self._runs)):
+            lines += self._against_first(number)
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         lines = "<br>".join(map(html.escape, repr(self).splitlines()))
@@ -70,8 +78,7 @@ class Comparison:
         ]
         if run.clock != first.clock:
             lines.append(f"Its times are {run.clock}, and the first run's are {first.clock}.")
-        pairs = self.settings.iloc[:, [0, number]].itertuples()
-        if differences := [f"{name} {new} (was {old})" for name, old, new in pairs if repr(old) != repr(new)]:
+        if differences := [f"{name} {new} (was {old})" for name, (old, new) in self._changes[number].items()]:
             lines.append(f"Settings that differ: {', '.join(differences)}.")
         old, new = self.phases.iloc[:, 0], self.phases.iloc[:, number]
         gaps = (new - old).abs().sort_values(ascending=False)
@@ -85,7 +92,9 @@ class Comparison:
     def _rank_or_machine(self, number: int) -> list[str]:
         """If ranks changed places between two runs, the slowness either moved with its rank, or stayed."""
         first, second = self._verdicts[0], self._verdicts[number]
-        if {first.bottleneck, second.bottleneck} != {"straggler"}:
+        kinds = {(run.clock, run._record.facts.source) for run in (self._runs[0], self._runs[number])}
+        same_job = len(kinds) == 1 and self._changes[number].keys() <= _INCIDENTAL
+        if not same_job or {first.bottleneck, second.bottleneck} != {"straggler"}:
             return []
         before, after = _places(self._runs[0]), _places(self._runs[number])
         was, now = first.rank or 0, second.rank or 0
@@ -102,11 +111,23 @@ def _places(run: Run) -> list[str]:
     return (facts.hosts if len(set(facts.hosts["worker"])) > 1 else facts.processes or facts.hosts)["worker"]
 
 
+def _changes(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
+    """Both values of each setting that differs. Another program's job has only a few that are known."""
+    old, new = _settings(first), _settings(second)
+    one, other = first._record.facts, second._record.facts
+    if one.layers and one.layers == other.layers and not (one.data or other.data):
+        del old["model"]  # one profile under two descriptions, as a run and its replay have
+    return {name: (x, new[name]) for name, x in old.items() if name in new and repr(x) != repr(new[name])}
+
+
 def _settings(run: Run) -> dict[str, Any]:
     facts = run._record.facts
     hardware = facts.cluster if facts.clock == "virtual" else {"transport": facts.transport}
     slow = {"stragglers": " and ".join(map(str, run.config.stragglers)) or None}
-    return {name: value for name, value in (facts.settings | hardware | slow).items() if name != "name"}
+    known = facts.settings | hardware | slow
+    if facts.source:
+        known = {name: value for name, value in facts.settings.items() if value}
+    return {name: value for name, value in known.items() if name != "name"}
 
 
 def _names(runs: list[Run]) -> list[str]:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
+
 from labkit.analysis import evidence, stragglers
 from labkit.analysis.stretch import Stretch
 from labkit.config.cluster import VirtualCluster
@@ -77,21 +79,27 @@ def of_measured(stretch: Stretch, config: Config) -> Replay:
     forward = usual.drop(
         ["update", "backward"], errors="ignore"
     ).sum()  # with all else that precedes backward
+    forward += stretch.exposed * stretch.alone  # it waited only for its own threads
     model = Profile._of(_timed(layers, forward / samples, backward / samples))
-    settings |= {"model": model, "stragglers": _stragglers(stretch)}
+    settings |= {"model": model, "stragglers": _slow_workers(stretch, own - usual)}
 
     nbytes, workers = 4 * model.parameters, settings["workers"]
     update: float = OPTIMIZERS[settings["optimizer"]].passes() * nbytes  # bytes that it streams
     speeds: dict[str, Any] = {}
     if len(servers := evidence.servers(stretch)):
         streamed = (3 * nbytes + update) * workers if not stretch.in_step else 3 * nbytes * workers + update
-        speeds["server_bandwidth"] = f"{streamed / max(servers['working'].sum(), 1e-9) / 1e6:.3f} MB/s"
+        slow = _slow_servers(servers, stretch.step)
+        settings["stragglers"] += slow
+        working = servers["working"].sum() - sum(each.delay for each in slow)
+        speeds["server_bandwidth"] = f"{streamed / max(working, 1e-9) / 1e6:.3f} MB/s"
         speeds["memory_bandwidth"] = "1000000 GB/s"
     else:
         update /= workers if settings["kvstore"] == "zero" else 1
         speed = f"{update / max(usual['update'], 1e-9) / 1e6:.3f} MB/s"
         speeds = {"memory_bandwidth": speed, "server_bandwidth": speed}
     unfitted = Profile._of(layers) if any(layer.forward.flops for layer in layers) else None
+    if stretch.alone:  # no link was measured, so it gets the default network
+        return Replay(settings, VirtualCluster(gpu="cpu", launch_time="0 us", **speeds), unfitted)
     replay = Replay(settings, VirtualCluster(**_INSTANT | speeds), unfitted)
     return replay.at(2 * nbytes / max(stretch.exposed, stretch.step / 100))
 
@@ -127,9 +135,18 @@ def _timed(layers: list[LayerInfo], forward: float, backward: float) -> list[Lay
     ]
 
 
-def _stragglers(stretch: Stretch) -> list[Straggler]:
+def _slow_workers(stretch: Stretch, excess: pd.DataFrame) -> list[Straggler]:
+    """`excess` is each worker's seconds in each phase, beyond those that the replay gives to all."""
     if not (found := stragglers.straggler(stretch)):
         return []
-    over: Any = stragglers.excess(stragglers.own_work(stretch)).loc[found.rank]
+    over: Any = excess.loc[found.rank]
     phase: Any = found.phase if found.phase in ("forward", "backward", "copy", "update") else "data"
     return [Straggler(rank=found.rank or 0, phase=phase, delay=max(over.sum(), over[found.phase]))]
+
+
+def _slow_servers(servers: pd.DataFrame, step: float) -> list[Straggler]:
+    """Those that take far longer over each byte than the usual one does."""
+    pace = (servers["working"] / servers["bytes_in"]).quantile(0.5, "lower")
+    over: Any = servers["working"] - pace * servers["bytes_in"]
+    slow = over[(over > servers["working"] / 2) & (over > 0.1 * step)]
+    return [Straggler(rank=server, phase="update", delay=delay) for server, delay in slow.items()]

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -89,7 +90,7 @@ class Sweep(pd.DataFrame):
 
     def time_to_accuracy(self, target: float) -> pd.Series:
         """For each row, the seconds until an epoch first ended with this accuracy. NaN if none did."""
-        if not 0 < target <= 1:
+        if not (isinstance(target, int | float | np.floating) and 0 < target <= 1):
             raise ConfigError(f"target={target!r} should be an accuracy above 0 and at most 1, such as 0.95.")
         times = [epochs["time"][epochs["accuracy"] >= target].min() for epochs in map(_epochs, self["path"])]
         return pd.Series(times, self.index, float, "time_to_accuracy")
@@ -103,7 +104,10 @@ class Sweep(pd.DataFrame):
         curves = {
             str(name): [*map(_epochs, cells["path"])] for name, cells in self.groupby(names, sort=False)
         }
-        return accuracy_figure(curves, times, target, _clock(self))
+        excuses = pd.Series("not reached", times.index)
+        excuses[self["accuracy"].isna().groupby(names).all()] = "no accuracy"
+        excuses[(self["status"] == "failed").groupby(names).all()] = "failed"
+        return accuracy_figure(curves, times, excuses, target, _clock(self))
 
 
 def _cells(grid: Mapping[str, Iterable[Any]], settings: dict[str, Any], cluster: Any) -> list[dict[str, Any]]:

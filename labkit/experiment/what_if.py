@@ -17,6 +17,7 @@ from labkit.experiment.launch import start
 from labkit.experiment.replay import Replay
 from labkit.experiment.run import Run
 from labkit.kvstore.registry import kind_of
+from labkit.nn.profile import Profile
 
 _FITS = 4  # virtual runs, at most, to find a measured run's bandwidth
 _replays: WeakKeyDictionary[Run, Replay] = WeakKeyDictionary()
@@ -75,6 +76,8 @@ def _changed(base: Replay, changes: dict[str, Any]) -> Replay:
     settings = dict(base.settings)
     if base.unfitted and hardware.keys() & {"gpu", "tflops"}:  # measured times are of the old device
         settings["model"], cluster = base.unfitted, cluster.replace(memory_bandwidth=None, launch_time=None)
+    if "model" in changes and not isinstance(changes["model"], Profile):
+        raise ConfigError('what_if trains nothing, so its model is a Profile: try labkit.Profile("vgg16").')
     if "global_batch_size" in changes:
         del settings["batch_size"]
     if "workers" in changes:
@@ -124,7 +127,7 @@ def _replay_of(run: Run) -> Replay:
 
 def _fitted(base: Replay, stretch: Stretch) -> Replay:
     """Adjust the bandwidth until the replay waits for communication as long as the run did."""
-    for _ in range(_FITS):
+    for _ in range(0 if stretch.alone else _FITS):
         replayed = Stretch(_simulate(base)._record)
         if abs(miss := replayed.step - stretch.step) < 0.02 * stretch.step:
             break

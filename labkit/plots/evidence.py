@@ -16,7 +16,7 @@ _MOST_LABELS = 12
 _COLOURS = {
     "hidden": PHASES["backward"], "exposed": PHASES["pull"], "for others": PHASES["wait"],
     "bytes in": PHASES["push"], "bytes out": PHASES["pull"], "copy": PHASES["copy"],
-    "mean": RUNS[0], "max": RUNS[5],
+    "mean": RUNS[0], "max": RUNS[5], "working": PHASES["update"],
 }  # fmt: skip
 
 
@@ -53,7 +53,10 @@ def _charts(name: str, table: pd.DataFrame, clock: str) -> list[Callable[[Axes],
         "phases": [([*table], "Where a step goes", time, 1e3)],
         "arrivals": [(["last"], "Who arrives last", "% of steps", 100)],
         "communication": [([*table], "Communication", time, 1e3)],
-        "servers": [(["bytes_in", "bytes_out"], "Servers' traffic", "MB a step", 1e-6)],
+        "servers": [
+            (["bytes_in", "bytes_out"], "Servers' traffic", "MB a step", 1e-6),
+            (["working"], "Servers' sums and updates", time, 1e3),
+        ],
         "staleness": [([*table], "Staleness", "updates", 1)],
         "processes": [
             (["cpu"], "CPU use", "cores", 1),

@@ -20,6 +20,7 @@ from matplotlib.ticker import (
 )
 from PIL import Image
 
+from labkit.errors import counted
 from labkit.plots.curves import Curves, curves
 from labkit.plots.style import RUNS, change_label, literal, remark, tidy
 from labkit.plots.timeline import Timeline, Window
@@ -200,4 +201,4 @@ def label(record: Record) -> str:
     if settings.get("name") or "kvstore" not in settings:
         return record.facts.name
     virtual = ", virtual" if record.facts.clock == "virtual" else ""
-    return f"{settings['kvstore']}, {settings['workers']} workers{virtual}"
+    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}{virtual}"

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import EngFormatter, NullFormatter, NullLocator, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    LogLocator,
+    MaxNLocator,
+    NullFormatter,
+    NullLocator,
+    PercentFormatter,
+)
 
 from labkit.plots.figure import Picture
 from labkit.plots.style import RUNS, literal, tidy
@@ -34,9 +41,9 @@ def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
 
 
 def accuracy_figure(
-    series: Mapping[str, list[pd.DataFrame]], times: pd.Series, target: float, clock: str
+    series: Mapping[str, list[pd.DataFrame]], times: pd.Series, excuses: pd.Series, target: float, clock: str
 ) -> Picture:
-    """Each series is its runs' `epochs` tables; `times` is when it reached the `target`, if it did."""
+    """Each series is its runs' `epochs` tables; it has a time to the `target`, or else an excuse."""
     figure = Picture(figsize=(11, max(3.4, 0.25 * len(series))), layout="constrained")
     curves, reached = figure.subplots(1, 2)
     for number, (name, runs) in enumerate(series.items()):
@@ -46,11 +53,11 @@ def accuracy_figure(
             curves.plot(epochs["time"], epochs["accuracy"], color=colour, linewidth=1.3, label=label)
         never = pd.isna(times[name])
         bar = reached.barh(number, 0 if never else times[name], color=colour)
-        reached.bar_label(bar, ["not reached" if never else f"{times[name]:.3g} s"], padding=3, fontsize=8.5)
+        reached.bar_label(bar, [excuses[name] if never else f"{times[name]:.3g} s"], padding=3, fontsize=8.5)
     if len(series) <= len(RUNS):
         curves.legend(frameon=False, fontsize=8.5, loc="lower right")
     curves.axhline(target, color="#777777", linewidth=0.8, linestyle=":")
-    curves.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    curves.yaxis.set(major_locator=MaxNLocator(7, steps=[1, 2, 5, 10]), major_formatter=PercentFormatter(1))
     curves.set(xlabel=f"{clock} time (s)", xlim=(0, None))
     reached.set_yticks(range(len(series)), map(literal, series))
     reached.set(
@@ -59,7 +66,7 @@ def accuracy_figure(
         ylim=(len(series) - 0.4, -0.6),
     )
     tidy(curves, "Validation accuracy")
-    tidy(reached, f"Time to {target:.0%}")
+    tidy(reached, f"Time to {target * 100:g}%")
     return figure
 
 
@@ -75,6 +82,8 @@ def bandwidth_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
         axes.set(xscale="log", xlabel="size of the array")
         axes.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
     time.yaxis.set(major_formatter=EngFormatter("s"), minor_formatter=NullFormatter())
+    if (span := time.get_ylim()[1] / time.get_ylim()[0]) < 300:  # powers of ten would be too few labels
+        time.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span > 6 else "all"))
     bandwidth.set_ylim(0)
     time.legend(frameon=False, fontsize=8.5)
     return figure

@@ -58,7 +58,7 @@ def saved_runs(most: int) -> dict[Path, Facts]:
 
 def new_run_folder(name: str) -> Path:
     """Make a folder for a run under ./runs or $LABKIT_RUNS. A name that is taken gets a number."""
-    root, stem = _root(), re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"
+    root, stem = _root(), re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "run"
     try:
         root.mkdir(parents=True, exist_ok=True)
         candidates = (root / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
@@ -175,7 +175,8 @@ def _reading(file: Path) -> Iterator[None]:
 
 def _read_index(folder: Path) -> dict[str, Any]:
     if not (folder / _INDEX).is_file():
-        raise DataError(f"{folder} is not a saved run: it has no {_INDEX}.")
+        lack = f"it has no {_INDEX}" if folder.exists() else "there is no such file or folder"
+        raise DataError(f"{folder} is not a saved run: {lack}.")
     with _reading(folder / _INDEX):
         index = json.loads((folder / _INDEX).read_bytes())
         if index["format"] != FORMAT:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from labkit.errors import ConfigError
+from labkit.errors import ConfigError, counted
 from labkit.experiment.compare import compare
 from labkit.experiment.run import Run, load
 from labkit.record.record import Facts
@@ -46,4 +46,4 @@ class SavedRuns:
 
 def _gist(facts: Facts) -> str:
     settings = facts.settings
-    return f"{settings['kvstore']}, {settings['workers']} workers, {facts.clock}, {facts.status}"
+    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}, {facts.clock}, {facts.status}"

@@ -61,6 +61,12 @@ def test_overlap_turns_exposed_communication_into_hidden():
     assert after["hidden"].min() > 0.6 * before["exposed"].min()
 
 
+def test_a_slow_servers_work_is_drawn():
+    work = labkit.mystery(5).diagnose().plot("servers").axes[1]
+    first, slow, last = (bar.get_width() for bar in work.patches)
+    assert slow > 10 * max(first, last)
+
+
 def test_jitter_is_not_a_straggler():
     diagnosis = labkit.train(**JOB, cluster=FAST.replace(jitter=0.3)).diagnose()
     assert diagnosis.bottleneck == "compute"

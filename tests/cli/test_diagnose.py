@@ -20,6 +20,17 @@ def test_a_path_with_nothing_to_read(command, tmp_path, capsys):
     assert capsys.readouterr().err.count(str(tmp_path)) == 2
 
 
+def test_a_failed_run_says_why_and_its_parent_folder_points_to_it(capsys):
+    with pytest.raises(labkit.RunError) as failure:
+        labkit.train(lr=1e9, cluster=VIRTUAL)
+    path = failure.value.run.path
+    assert [main(["diagnose", str(each)]) for each in (path, path.parent, path / "absent")] == [0, 2, 2]
+    printed = capsys.readouterr()
+    assert failure.value.summary in printed.out
+    assert "It holds saved runs; name one" in printed.err
+    assert "no such file or folder" in printed.err
+
+
 @pytest.mark.parametrize("source", ["run-v1", DDP, "mxnet-dist-sync", "vgg16-overlap-after.log"])
 def test_a_report_needs_no_other_file(source, tmp_path):
     page = tmp_path / "page.html"

@@ -1,6 +1,6 @@
 import pandas as pd
 import pytest
-from helpers import VIRTUAL
+from helpers import DDP, VIRTUAL
 
 import labkit
 from labkit import Profile, Straggler
@@ -34,6 +34,14 @@ def test_another_rank_order_tells_a_rank_from_its_machine(slow, words):
     assert words in str(labkit.compare(runs))
 
 
+def test_compare_says_only_what_both_runs_can_tell():
+    run = labkit.train(**JOB, workers=4, cluster=VIRTUAL, stragglers=Straggler(rank=2, delay=0.1))
+    assert labkit.compare(run, DDP).settings.notna().all(axis=None)
+    assert "nan" not in (said := str(labkit.compare(run, DDP)))
+    assert "the cause is" not in said
+    assert list(labkit.compare(run, run.what_if()).settings.index) == ["steps"]
+
+
 def test_weak_and_strong_scaling():
     weak, strong = (
         labkit.sweep({"workers": [1, 2, 4]}, **JOB, **batch, cluster=VIRTUAL)
@@ -55,7 +63,12 @@ def test_a_sweep_repeats_and_survives_failed_cells():
     times = table.time_to_accuracy(0.9)
     assert times[0] == epochs.time[epochs.accuracy >= 0.9].iloc[0]
     assert times.isna().tolist() == [False, True, True] * 2
-    assert "not reached" in [text.get_text() for text in table.plot_time_to_accuracy(0.9).axes[1].texts]
+    labels = [text.get_text() for text in table.plot_time_to_accuracy(1).axes[1].texts]
+    assert labels == ["not reached", "failed", "failed"]
+    assert table.path[1].endswith("lr-1e+09")
+    assert f"failed: {table.error[1]}" in str(labkit.compare(*table.path[:2]))
+    with pytest.raises(labkit.ConfigError, match="an accuracy"):
+        table.time_to_accuracy("0.9")
 
 
 @pytest.mark.parametrize(

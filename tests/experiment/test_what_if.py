@@ -43,10 +43,27 @@ def test_a_measured_run_is_replayed_with_its_straggler():
     assert run.fixes().fix[0] == "mend what is slow"
 
 
+def test_a_slow_server_is_replayed_as_one():
+    run = labkit.mystery(5)
+    replayed = run.what_if()
+    assert (replayed.diagnose().bottleneck, replayed.diagnose().rank) == ("server", 1)
+    assert replayed.throughput == pytest.approx(run.throughput, rel=0.1)
+    gains = run.fixes().set_index("fix").speedup
+    assert gains["mend what is slow"] == pytest.approx(run.diagnose().speedup, rel=0.15)
+    assert gains["mend what is slow"] > 1.5 * gains["a faster network"]
+
+
+def test_a_lone_worker_has_no_link_to_blame_or_to_replay():
+    run = labkit.train(workers=1, kvstore="allreduce", steps=100)
+    assert "communication" not in str(run.diagnose())
+    assert "on 10gbe" in repr(run.what_if(workers=2))
+
+
 def test_a_trace_can_be_replayed_but_a_log_cannot():
     ddp = labkit.load(DDP)
     assert ddp.what_if().throughput == pytest.approx(ddp.throughput, rel=0.1)
-    assert ddp.what_if(stragglers=[]).throughput > 2 * ddp.throughput
+    mended = ddp.what_if(stragglers=[]).throughput / ddp.throughput
+    assert mended == pytest.approx(ddp.diagnose().speedup, rel=0.15)
     with pytest.raises(labkit.ConfigError, match="times of a run's phases"):
         labkit.load(DATA / "vgg16-overlap-after.log").what_if(workers=4)
     with pytest.raises(labkit.ConfigError, match="sizes of a run's transfers"):
@@ -55,7 +72,12 @@ def test_a_trace_can_be_replayed_but_a_log_cannot():
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"netwrk": "1gbe"}, "netwrk"), ({"network": "wifi7"}, "wifi7"), ({"cluster": None}, "VirtualCluster")],
+    [
+        ({"netwrk": "1gbe"}, "netwrk"),
+        ({"network": "wifi7"}, "wifi7"),
+        ({"cluster": None}, "VirtualCluster"),
+        ({"model": "mlp"}, "is a Profile"),
+    ],
 )
 def test_bad_changes(run, changes, words):
     with pytest.raises(labkit.ConfigError, match=words):

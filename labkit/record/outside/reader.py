@@ -44,6 +44,8 @@ def read_outside(path: Path) -> Record:
         raise DataError(f"{path} mixes {kinds}. Give each job its own folder.")
     if not traces and not logs:
         problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or Speedometer logs."
+        if inside := min(path.glob("*/run.json"), default=None):
+            notes = [f"It holds saved runs; name one, such as {inside.parent}."]
         raise DataError(" ".join([problem, *notes]))
     job = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
     job.limits += notes
