@@ -14,7 +14,7 @@ from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.config.cluster import VirtualCluster
 from labkit.device import Array
-from labkit.errors import ConfigError, RunError
+from labkit.errors import ConfigError, RunError, counted
 from labkit.experiment.spmd import spmd
 
 _MOST_RANKS = 9
@@ -59,7 +59,7 @@ def check(function: Algorithm) -> Check:
         )
     except RunError as error:
         ranks, length = cases[int(error.run.metrics["value"].max())] if len(error.run.metrics) else cases[0]
-        case = f"{ranks} rank{'s' * (ranks != 1)} and {length} value{'s' * (length != 1)}"
+        case = f"{counted(ranks, 'rank')} and {counted(length, 'value')}"
         reason = error.summary.partition(f"{_Wrong.__name__}: ")[2] or str(error)
         return Check(False, f"{name} fails with {case}.\n{reason}")
     columns = [_busiest([rank[which] for rank in results[:_TIMED_RANKS]]) for which in (0, 1)]

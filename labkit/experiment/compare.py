@@ -35,7 +35,6 @@ class Comparison:
         self._runs = runs
         self._verdicts = [run.diagnose() for run in runs]
         self._names = names = _names(runs)
-        self._changes = [_changes(runs[0], run) for run in runs]
         settings = pd.DataFrame(dict(zip(names, map(_settings, runs), strict=True)), dtype=object)
         differing = {name for pair in combinations(runs, 2) for name in _changes(*pair)}
         self.settings = settings[settings.index.isin(differing)]
@@ -78,7 +77,8 @@ class Comparison:
         ]
         if run.clock != first.clock:
             lines.append(f"Its times are {run.clock}, and the first run's are {first.clock}.")
-        if differences := [f"{name} {new} (was {old})" for name, (old, new) in self._changes[number].items()]:
+        changed = _changes(first, run)
+        if differences := [f"{name} {new} (was {old})" for name, (old, new) in changed.items()]:
             lines.append(f"Settings that differ: {', '.join(differences)}.")
         old, new = self.phases.iloc[:, 0], self.phases.iloc[:, number]
         gaps = (new - old).abs().sort_values(ascending=False)
@@ -87,14 +87,15 @@ class Comparison:
                 f"{phase} {duration(new[phase])} (was {duration(old[phase])})" for phase in moved.index
             )
             lines.append(f"Phases that differ: {', '.join(changes)}.")
-        return lines + self._rank_or_machine(number)
+        alike = (first.clock, first._record.facts.source) == (run.clock, run._record.facts.source)
+        if alike and changed.keys() <= _INCIDENTAL:  # it is the same job again
+            lines += self._rank_or_machine(number)
+        return lines
 
     def _rank_or_machine(self, number: int) -> list[str]:
         """If ranks changed places between two runs, the slowness either moved with its rank, or stayed."""
         first, second = self._verdicts[0], self._verdicts[number]
-        kinds = {(run.clock, run._record.facts.source) for run in (self._runs[0], self._runs[number])}
-        same_job = len(kinds) == 1 and self._changes[number].keys() <= _INCIDENTAL
-        if not same_job or {first.bottleneck, second.bottleneck} != {"straggler"}:
+        if {first.bottleneck, second.bottleneck} != {"straggler"}:
             return []
         before, after = _places(self._runs[0]), _places(self._runs[number])
         was, now = first.rank or 0, second.rank or 0
@@ -122,12 +123,11 @@ def _changes(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
 
 def _settings(run: Run) -> dict[str, Any]:
     facts = run._record.facts
+    if facts.source:
+        return {name: value for name, value in facts.settings.items() if value and name != "name"}
     hardware = facts.cluster if facts.clock == "virtual" else {"transport": facts.transport}
     slow = {"stragglers": " and ".join(map(str, run.config.stragglers)) or None}
-    known = facts.settings | hardware | slow
-    if facts.source:
-        known = {name: value for name, value in facts.settings.items() if value}
-    return {name: value for name, value in known.items() if name != "name"}
+    return {name: value for name, value in (facts.settings | hardware | slow).items() if name != "name"}
 
 
 def _names(runs: list[Run]) -> list[str]:

@@ -79,7 +79,8 @@ def of_measured(stretch: Stretch, config: Config) -> Replay:
     forward = usual.drop(
         ["update", "backward"], errors="ignore"
     ).sum()  # with all else that precedes backward
-    forward += stretch.exposed * stretch.alone  # it waited only for its own threads
+    if stretch.alone:  # it waited only for its own threads
+        forward += stretch.exposed
     model = Profile._of(_timed(layers, forward / samples, backward / samples))
     settings |= {"model": model, "stragglers": _slow_workers(stretch, own - usual)}
 

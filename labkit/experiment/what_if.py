@@ -127,7 +127,9 @@ def _replay_of(run: Run) -> Replay:
 
 def _fitted(base: Replay, stretch: Stretch) -> Replay:
     """Adjust the bandwidth until the replay waits for communication as long as the run did."""
-    for _ in range(0 if stretch.alone else _FITS):
+    if stretch.alone:
+        return base
+    for _ in range(_FITS):
         replayed = Stretch(_simulate(base)._record)
         if abs(miss := replayed.step - stretch.step) < 0.02 * stretch.step:
             break

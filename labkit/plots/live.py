@@ -23,13 +23,15 @@ class LiveFigure(RunFigure):
         super().__init__(height=height)
         self.figure.set_dpi(self.figure.SHARP)
         self._canvas = FigureCanvasAgg(self.figure)
-        self._going, self._fresh, self._overlaid = False, True, 0
+        self._going = False
+        self._overlaid = 0  # how many runs the last frame had
+        self._same_runs = False
         self._backdrop: Any = None
         self._backdrop_of: object = None
 
     def frame(self, records: Sequence[Record], during: Window | None, kind: str) -> bytes:
         """An image file of this `kind`: "png" or "jpeg"."""
-        self._fresh, self._overlaid = len(records) != self._overlaid, len(records)
+        self._same_runs, self._overlaid = len(records) == self._overlaid, len(records)
         self._going = any(record.facts.live for record in records)
         figure = self.draw(records, during)
         moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
@@ -49,12 +51,15 @@ class LiveFigure(RunFigure):
         speed, loss, _ = self._plots
         fastest, (low, high) = speed.get_ylim()[1], loss.get_ylim()
         super()._fit_axes(clock)
-        if self._going and not self._fresh:  # a curve at the edge of a jump would flip its axis to and fro
+        if not self._going:
+            return
+        if self._same_runs:  # a curve at the edge of a jump would flip its axis to and fro
             loss.set_ylim(min(low, loss.get_ylim()[0]), max(high, loss.get_ylim()[1]))
             if speed.get_ylim()[1] < fastest < speed.dataLim.y1 / _LEAST_FILLED:
                 speed.set_ylim(0, fastest)
-        for axes in self._plots if self._going and clock == "measured" else ():
-            axes.set_xlim(0, max(axes.get_xlim()[1], _FIRST_SECONDS))
+        if clock == "measured":
+            for axes in self._plots:
+                axes.set_xlim(0, max(axes.get_xlim()[1], _FIRST_SECONDS))
 
     def _rounded(self, limit: float, up: bool = True) -> float:
         if not self._going or limit <= 0:

@@ -46,11 +46,16 @@ def _root() -> Path:
     return Path(os.environ.get("LABKIT_RUNS") or "runs").expanduser().absolute()
 
 
+def indexes_under(folder: Path) -> Iterator[Path]:
+    """The `run.json` of each run that is saved in this folder."""
+    return folder.glob(f"*/{_INDEX}")
+
+
 def saved_runs(most: int) -> dict[Path, Facts]:
     """The latest runs under ./runs or $LABKIT_RUNS, newest first, leaving out any that cannot be read."""
     found = {}
     with suppress(OSError):  # a folder was removed meanwhile
-        for index in sorted(_root().glob(f"*/{_INDEX}"), key=os.path.getmtime, reverse=True)[:most]:
+        for index in sorted(indexes_under(_root()), key=os.path.getmtime, reverse=True)[:most]:
             with suppress(DataError), _reading(index):
                 found[index.parent] = Facts(**_read_index(index.parent)["facts"])
     return found

@@ -63,6 +63,7 @@ def test_a_trace_can_be_replayed_but_a_log_cannot():
     ddp = labkit.load(DDP)
     assert ddp.what_if().throughput == pytest.approx(ddp.throughput, rel=0.1)
     mended = ddp.what_if(stragglers=[]).throughput / ddp.throughput
+    assert mended > 2
     assert mended == pytest.approx(ddp.diagnose().speedup, rel=0.15)
     with pytest.raises(labkit.ConfigError, match="times of a run's phases"):
         labkit.load(DATA / "vgg16-overlap-after.log").what_if(workers=4)

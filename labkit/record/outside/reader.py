@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from labkit.errors import DataError
+from labkit.errors import DataError, counted
 from labkit.record.outside import mxnet, pytorch
 from labkit.record.outside.chrome import is_trace, read_trace
 from labkit.record.outside.files import NothingToRead, read_text
@@ -13,6 +13,7 @@ from labkit.record.outside.log_lines import Log, read_log
 from labkit.record.outside.ranks import join_ranks
 from labkit.record.outside.speedometer import join_logs
 from labkit.record.record import Record
+from labkit.record.storage import indexes_under
 
 
 def read_outside(path: Path) -> Record:
@@ -44,7 +45,7 @@ def read_outside(path: Path) -> Record:
         raise DataError(f"{path} mixes {kinds}. Give each job its own folder.")
     if not traces and not logs:
         problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or Speedometer logs."
-        if inside := min(path.glob("*/run.json"), default=None):
+        if inside := min(indexes_under(path), default=None):
             notes = [f"It holds saved runs; name one, such as {inside.parent}."]
         raise DataError(" ".join([problem, *notes]))
     job = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
@@ -79,7 +80,7 @@ def _read_file(path: Path) -> Log | tuple[str, Worker]:
     else:
         raise NothingToRead(path, "is a Chrome trace, but has none of PyTorch's or MXNet's operators")
     if trace.cut_off:
-        read = f"{len(worker.steps)} step{'s' * (len(worker.steps) > 1)}"
+        read = counted(len(worker.steps), "step")
         worker.limits.insert(0, f"{path.name} is cut off after {read}, and may lack transfers of those too.")
     return source, worker
 
