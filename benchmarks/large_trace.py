@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from labkit.record.outside import read_outside
+from labkit.importers import read_outside
 
 SAMPLE = Path(__file__).parent.parent / "notebooks/samples/torch-ddp/rank0.pt.trace.json.gz"
 

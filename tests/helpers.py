@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 
 import labkit
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.kvstore.server import leave, serve
 from labkit.runtime.failure import deadlock
 from labkit.runtime.job import Job, pack_program
@@ -87,7 +87,7 @@ def process_of(run, role, rank, client=None):
 
     from labkit.runtime.dask.embedded import embedded
 
-    name = until(lambda: run._record.facts.processes)[role][rank]
+    name = until(lambda: run._record.info.processes)[role][rank]
     return psutil.Process((client or embedded().client).run(os.getpid, workers=[name])[name])
 
 

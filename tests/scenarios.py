@@ -7,12 +7,13 @@ from functools import partial
 
 import labkit
 from labkit.analysis import summary
-from labkit.analysis.stretch import Stretch
+from labkit.analysis.steady import SteadyState
 from labkit.analysis.verdict import verdict
-from labkit.experiment.driver import deployment_of, new_record
-from labkit.experiment.plan import make_plan
 from labkit.kvstore.registry import STORES
 from labkit.kvstore.server import serve
+from labkit.runs.driver import deployment_of, new_record
+from labkit.runs.plan import make_plan
+from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Job, pack_program
 from labkit.runtime.virtual.hardware import hosts_of
 from labkit.runtime.virtual.simulation import Simulation
@@ -24,16 +25,21 @@ FAST = {"bandwidth": "4000 Gbit/s", "server_bandwidth": "4000 GB/s", "network": 
 
 def record_of(settings, cluster):
     """A training run in this process. Its record holds nothing of what was planted."""
-    config = make_plan(settings, cluster).config
-    program = pack_program(partial(loop.train, config, True, None), serve)
+    config = make_plan(settings, runtime_for(cluster)).config
+    program = pack_program(partial(loop.train, config, None), serve)
     simulation, stdout = Simulation(Job(deployment_of(config), program), cluster), sys.stdout
     while simulation.advance():
         pass
     sys.stdout = stdout
     assert simulation.failure is None
-    record = new_record("scenario", config.changed(stragglers=None), cluster)
+    record = new_record("scenario", config.changed(stragglers=None), runtime_for(cluster))
+    record.info.waits_for_others = {
+        "dist_async": "never",
+        "dist_ssp": "at times",
+        "local_sgd": "at times",
+    }.get(config.kvstore, "each step")
     hosts = [f"host{number}" for number in hosts_of(cluster, config)]
-    record.facts.hosts = {"worker": hosts[: config.workers], "server": hosts[config.workers :]}
+    record.info.hosts = {"worker": hosts[: config.workers], "server": hosts[config.workers :]}
     record.add(simulation.recorder.drain())
     return record
 
@@ -63,7 +69,7 @@ def scenario(seed):
         )
         if cause == "healthy" or speedup >= 1.25:
             break
-    found = verdict(Stretch(record))
+    found = verdict(SteadyState(record))
     said = (found.bottleneck, found.rank, found.phase)
     text = f"{seed} {cause}: {settings | planted} {changes} {speedup:.2f}x\n  {said} {found.sentence}"
     right = said[: len(expected)] == expected

@@ -6,93 +6,93 @@ import numpy as np
 import pandas as pd
 
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.stretch import Stretch
+from labkit.analysis.steady import SteadyState
 
 _ORDER = ["data", "forward", "backward", "copy", "update", "validate", "checkpoint"]
 
 
-def phases(stretch: Stretch) -> pd.DataFrame:
+def phases(steady: SteadyState) -> pd.DataFrame:
     """Where each worker's step goes. A row adds up to its step."""
-    if stretch.spans.empty:
+    if steady.spans.empty:
         return pd.DataFrame()
-    table = stretch.phases.groupby("rank").mean()
+    table = steady.phases.groupby("rank").mean()
     first, last = [phase for phase in _ORDER if phase in table], ["other", "wait"]
     table = table[[*first, *table.columns.difference(first + last), *last]]
     return table.loc[:, table.max() > 1e-9]
 
 
-def arrivals(stretch: Stretch) -> pd.DataFrame:
+def arrivals(steady: SteadyState) -> pd.DataFrame:
     """The share of steps in which each worker took longest over its own work, and its lag on the median."""
-    if stretch.spans.empty or (busy := stretch.busy.dropna()).empty:
+    if steady.spans.empty or (busy := steady.busy.dropna()).empty:
         return pd.DataFrame()
     last = busy.ge(busy.max(axis=1) - 1e-9, axis=0)
     behind = busy.sub(busy.median(axis=1), axis=0)
     return pd.DataFrame({"last": last.div(last.sum(axis=1), axis=0).mean(), "behind": behind.mean().round(9)})
 
 
-def communication(stretch: Stretch) -> pd.DataFrame:
+def communication(steady: SteadyState) -> pd.DataFrame:
     """Transfers `hidden` behind a worker's own work, those `exposed`, and its wait `for_others` to arrive."""
-    if stretch.transfers.empty:
+    if steady.transfers.empty:
         return pd.DataFrame()
-    spans, waits = stretch.spans, stretch.phases["wait"].groupby("rank").mean()
+    spans, waits = steady.spans, steady.phases["wait"].groupby("rank").mean()
     working = spans[(spans["lane"] == "main") & (spans["row"] >= 0) & (spans["phase"] != "wait")]
-    moving = {rank: Intervals.of(own) for rank, own in stretch.transfers.groupby("rank")}
+    moving = {rank: Intervals.of(own) for rank, own in steady.transfers.groupby("rank")}
     hidden = pd.Series(
         {
             rank: moving[rank].within(own["start"], own["end"]).sum() if rank in moving else 0.0
             for rank, own in working.groupby("rank")
         }
     )
-    exposed = waits if stretch.asynchronous else waits.clip(upper=stretch.exposed)
-    table = {"hidden": hidden / stretch.steps.groupby("rank").size(), "exposed": exposed}
+    exposed = waits if steady.asynchronous else waits.clip(upper=steady.exposed)
+    table = {"hidden": hidden / steady.steps.groupby("rank").size(), "exposed": exposed}
     return pd.DataFrame(table | {"for_others": waits - exposed}).rename_axis("rank").fillna(0).round(9)
 
 
-def servers(stretch: Stretch) -> pd.DataFrame:
+def servers(steady: SteadyState) -> pd.DataFrame:
     """Each server's bytes a step, and the seconds for which it was working, or else its link was busy."""
-    transfers = stretch.transfers[stretch.transfers["peer"] >= 0]
-    own = stretch.spans[stretch.spans["role"] == "server"]
+    transfers = steady.transfers[steady.transfers["peer"] >= 0]
+    own = steady.spans[steady.spans["role"] == "server"]
     rows = []
-    for server in range(len(stretch.record.facts.hosts.get("server", ())) if len(transfers) else 0):
+    for server in range(len(steady.record.info.hosts.get("server", ())) if len(transfers) else 0):
         mine = transfers[transfers["peer"] == server]
         pushes, pulls = mine[mine["phase"] == "push"], mine[mine["phase"] == "pull"]
         work = own[own["rank"] == server]
         # Through shared memory a push moves as it is summed, and that is the server's work.
         link = Intervals.of(pd.concat([mine, work])).total - (working := Intervals.of(work).total)
         totals = pushes["bytes"].sum(), pulls["bytes"].sum(), working, max(link, Intervals.of(pulls).total)
-        rows.append([stretch.per_step(total) for total in totals])
+        rows.append([steady.per_step(total) for total in totals])
     return pd.DataFrame(rows, columns=["bytes_in", "bytes_out", "working", "link"]).rename_axis("server")
 
 
-def staleness(stretch: Stretch) -> pd.DataFrame:
+def staleness(steady: SteadyState) -> pd.DataFrame:
     """How many updates came between each worker's pull and its push being applied."""
-    known = stretch.steps[stretch.steps["staleness"] >= 0]
+    known = steady.steps[steady.steps["staleness"] >= 0]
     table = known.groupby("rank")["staleness"].agg(["mean", "max"])
     return table if table["max"].any() else table[:0]
 
 
-def processes(stretch: Stretch) -> pd.DataFrame:
+def processes(steady: SteadyState) -> pd.DataFrame:
     """Each rank's process: cores in use, bytes of memory, the GPU's load and memory, and seconds copying."""
-    facts, spans = stretch.record.facts, stretch.spans
+    info, spans = steady.record.info, steady.spans
     if spans.empty:
         return pd.DataFrame()
-    rows = [(role, rank, host) for role, hosts in facts.hosts.items() for rank, host in enumerate(hosts)]
+    rows = [(role, rank, host) for role, hosts in info.hosts.items() for rank, host in enumerate(hosts)]
     table = pd.DataFrame(rows, columns=["role", "rank", "host"]).set_index(["role", "rank"])
-    if facts.processes:
-        table["process"] = [facts.processes[role][rank] for role, rank in table.index]
+    if info.processes:
+        table["process"] = [info.processes[role][rank] for role, rank in table.index]
     copies = spans[spans["phase"] == "copy"].astype({"role": str}).groupby(["role", "rank"])["seconds"].sum()
-    copy = copies.reindex(table.index, fill_value=0.0).map(stretch.per_step)
-    return table.join(_usage(stretch)).assign(copy=copy).dropna(axis=1, how="all")
+    copy = copies.reindex(table.index, fill_value=0.0).map(steady.per_step)
+    return table.join(_usage(steady)).assign(copy=copy).dropna(axis=1, how="all")
 
 
-def _usage(stretch: Stretch) -> pd.DataFrame:
+def _usage(steady: SteadyState) -> pd.DataFrame:
     """From the last sample before the stretch to the first after it, or as near to those as there are."""
-    columns, words = stretch.record.columns("usage"), np.array(stretch.record.words(), object)
-    recent = np.flatnonzero((columns["time"] > stretch.start - 1) & (columns["time"] < stretch.end + 1))
+    columns, words = steady.record.columns("usage"), np.array(steady.record.words(), object)
+    recent = np.flatnonzero((columns["time"] > steady.start - 1) & (columns["time"] < steady.end + 1))
     samples = pd.DataFrame({name: column[recent] for name, column in columns.items()})
     rows = {}
     for key, own in samples.assign(role=words[columns["role"][recent]]).groupby(["role", "rank"]):
-        first, last = np.searchsorted(own["time"], [stretch.start, stretch.end])
+        first, last = np.searchsorted(own["time"], [steady.start, steady.end])
         own = own.iloc[first:last] if last - first > 2 else own.iloc[max(first - 1, 0) : max(last + 1, 2)]
         if len(own) > 1:
             rows[key] = {
@@ -106,6 +106,6 @@ def _usage(stretch: Stretch) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index)
 
 
-EVIDENCE: dict[str, Callable[[Stretch], pd.DataFrame]] = {
+EVIDENCE: dict[str, Callable[[SteadyState], pd.DataFrame]] = {
     table.__name__: table for table in (phases, arrivals, communication, servers, staleness, processes)
 }

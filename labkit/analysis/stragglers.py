@@ -12,7 +12,7 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import WORTH_SAYING, Finding, about, gain
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.stretch import Stretch, largest
+from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
 
 _CERTAIN = 4.0  # standard errors by which a rank must stand out
@@ -20,9 +20,9 @@ _PASSES = ("forward", "backward")
 _OCCASIONAL = ("validate", "checkpoint")  # they come once in many steps by design, and not by chance
 
 
-def own_work(stretch: Stretch) -> pd.DataFrame:
-    """Like `stretch.phases` without the wait, but with all of `update`: a late one delays others too."""
-    spans, work = stretch.spans, stretch.phases.drop(columns="wait")
+def own_work(steady: SteadyState) -> pd.DataFrame:
+    """Like `steady.phases` without the wait, but with all of `update`: a late one delays others too."""
+    spans, work = steady.spans, steady.phases.drop(columns="wait")
     updates = spans[(spans["phase"] == "update") & (spans["row"] >= 0)]
     return work.assign(update=np.bincount(updates["row"], updates["seconds"], len(work)))
 
@@ -34,10 +34,10 @@ def excess(work: pd.DataFrame) -> pd.DataFrame:
     return means - np.array([np.median(np.delete(values, row, 0), axis=0) for row in range(len(values))])
 
 
-def straggler(stretch: Stretch) -> Finding | None:
-    if len(stretch.ranks) < 2:
+def straggler(steady: SteadyState) -> Finding | None:
+    if len(steady.ranks) < 2:
         return None
-    work = own_work(stretch)
+    work = own_work(steady)
     over = excess(work)
     rank = largest(over.sum(axis=1))
     # Only phases in which it certainly stands out count, so that noise in the others adds nothing.
@@ -47,26 +47,26 @@ def straggler(stretch: Stretch) -> Finding | None:
     if not slow:
         return None
     phase = str(max(slow, key=slow.__getitem__))
-    speedup, theirs = _speedup(stretch, rank, sum(slow.values())), work[phase][rank].mean()
+    speedup, theirs = _speedup(steady, rank, sum(slow.values())), work[phase][rank].mean()
     if speedup < WORTH_SAYING:
         return None
-    arrivals = evidence.arrivals(stretch)
+    arrivals = evidence.arrivals(steady)
     lead = f"is last in {arrivals['last'][rank]:.0%} of steps" if len(arrivals) else "is the slowest"
     sentence = (
         f"Rank {rank} {lead}; its {phase} phase takes {duration(theirs)} against "
         f"{duration(max(theirs - slow[phase], 0))} elsewhere; fixing that gives {about(speedup)}."
     )
-    notes = _circumstances(stretch, rank, phase, over.loc[rank] / work.loc[rank].mean())  # type: ignore[arg-type]
+    notes = _circumstances(steady, rank, phase, over.loc[rank] / work.loc[rank].mean())  # type: ignore[arg-type]
     others = over.sum(axis=1).drop(rank)
-    return Finding("straggler", speedup, sentence, rank, phase, notes + _also_slow(stretch, work, others))
+    return Finding("straggler", speedup, sentence, rank, phase, notes + _also_slow(steady, work, others))
 
 
-def jitter(stretch: Stretch) -> str | None:
+def jitter(steady: SteadyState) -> str | None:
     """What it costs to wait, each step, for whoever happens to be slowest."""
-    if not stretch.in_step or len(stretch.ranks) < 2:
+    if not steady.in_step or len(steady.ranks) < 2:
         return None
-    busy = stretch.busy
-    cost = gain(stretch.step, busy.max(axis=1).mean() - busy.mean().mean())
+    busy = steady.busy
+    cost = gain(steady.step, busy.max(axis=1).mean() - busy.mean().mean())
     if cost < 1.05:
         return None
     return (
@@ -86,50 +86,50 @@ def _stands_out(seconds: pd.Series, rank: int, phase: object = None) -> bool:
     return bool(gap > max(certain * error, 1e-9))
 
 
-def _speedup(stretch: Stretch, rank: int, saving: float) -> float:
-    lengths, busy = stretch.lengths, stretch.busy
-    if stretch.asynchronous:  # the others never waited, so only this worker's share of the samples grows
+def _speedup(steady: SteadyState, rank: int, saving: float) -> float:
+    lengths, busy = steady.lengths, steady.busy
+    if steady.asynchronous:  # the others never waited, so only this worker's share of the samples grows
         quicker = lengths.copy()
         quicker[rank] = max(lengths[rank] - saving, lengths.drop(rank).min())
         return float((1 / quicker).sum() / (1 / lengths).sum())
-    busy = busy if stretch.in_step else busy.mean().to_frame().T
+    busy = busy if steady.in_step else busy.mean().to_frame().T
     mended = busy.copy()
     mended[rank] -= saving
     saved = busy.max(axis=1).mean() - mended.max(axis=1).mean()
     if (hidden := saving - (busy[rank].mean() - busy.drop(columns=rank).mean().median())) > 0:
-        saved += min(hidden, stretch.exposed)  # a late update on its side lane held up its next collective
+        saved += min(hidden, steady.exposed)  # a late update on its side lane held up its next collective
     # Its transfers, which waited for nobody, would take as long as ever.
-    moving = Intervals.of(stretch.transfers[stretch.transfers["rank"] == rank]).total
-    return gain(stretch.step, min(saved, stretch.step - stretch.per_step(moving)))
+    moving = Intervals.of(steady.transfers[steady.transfers["rank"] == rank]).total
+    return gain(steady.step, min(saved, steady.step - steady.per_step(moving)))
 
 
-def _circumstances(stretch: Stretch, rank: int, phase: str, shares: pd.Series) -> list[str]:
+def _circumstances(steady: SteadyState, rank: int, phase: str, shares: pd.Series) -> list[str]:
     """`shares` is the part of each of the rank's phases that the other ranks do not spend."""
-    facts, notes = stretch.record.facts, []
-    if (homes := facts.processes) and homes["worker"][rank] in homes["server"]:
+    info, notes = steady.record.info, []
+    if (homes := info.processes) and homes["worker"][rank] in homes["server"]:
         server = homes["server"].index(homes["worker"][rank])
         notes.append(f"It shares its process with server {server}; try colocate=False.")
-    samples = stretch.steps.groupby("rank")["samples"].mean()
+    samples = steady.steps.groupby("rank")["samples"].mean()
     if samples[rank] > 1.05 * (usual := samples.drop(rank).median()):
         notes.append(f"It does extra work: {samples[rank]:.3g} samples a step against {usual:.3g}.")
     elif shares[phase] > 0.999 and phase in _OCCASIONAL:
         notes.append(f"It does extra work: no other rank has a {phase} phase.")
     elif phase in _PASSES and min(shares.get(each, 0) for each in _PASSES) > 0.15:
         notes.append("Its forward and backward passes are both slow, as on a slower machine.")
-    if stretch.asynchronous:
+    if steady.asynchronous:
         notes.append("Nobody waits for it, but each worker has a fixed share, so the run ends when it does.")
-    elif not facts.source:
+    elif not info.source:
         notes.append("The other ranks' long waits are for this one.")
-    if not facts.source:
+    if not info.source:
         notes.append(
             "To tell the rank from its machine, rerun with another rank_order, and compare the runs."
         )
     return notes
 
 
-def _also_slow(stretch: Stretch, work: pd.DataFrame, over: pd.Series) -> list[str]:
+def _also_slow(steady: SteadyState, work: pd.DataFrame, over: pd.Series) -> list[str]:
     totals = work.sum(axis=1)
     totals = totals[totals.index.get_level_values("rank").isin(over.index)]
-    suspects = over.index[(over > 0.1 * stretch.step) & (len(over) > 1)]
+    suspects = over.index[(over > 0.1 * steady.step) & (len(over) > 1)]
     ranks = [str(rank) for rank in suspects if _stands_out(totals, rank)]
     return [f"Also slow, and limiting that gain: rank {', '.join(ranks)}."] if ranks else []

@@ -43,19 +43,17 @@ def accuracy(record: Record) -> float:
 
 def progress(record: Record) -> float:
     """From 0 to 1, by whichever of the run's limits is nearest."""
-    if record.facts.status == "finished":
+    if record.info.status == "finished":
         return 1.0
-    steps, settings = record.columns("steps"), record.facts.settings
+    steps, settings = record.columns("steps"), record.info.settings
     if not len(steps["step"]):
         return 0.0
-    shares, resumed = [0.0], record.facts.resumed
+    shares, resumed = [0.0], record.info.resumed
     if settings.get("steps"):
         shares.append((len(steps["step"]) / settings["workers"] + resumed.get("step", 0)) / settings["steps"])
     if settings.get("epochs"):
         shares.append(
-            (steps["samples"].sum() + resumed.get("seen", 0))
-            / record.facts.data["train"]
-            / settings["epochs"]
+            (steps["samples"].sum() + resumed.get("seen", 0)) / record.info.data["train"] / settings["epochs"]
         )
     if settings.get("max_seconds"):
         shares.append(steps["end"][-1] / settings["max_seconds"])
@@ -64,11 +62,11 @@ def progress(record: Record) -> float:
 
 def headline(record: Record) -> str:
     """One line: where the run stands, and how well and how fast it goes."""
-    facts = record.facts
-    parts = [facts.status + (f": {facts.note}" if facts.note else "")]
+    info = record.info
+    parts = [info.status + (f": {info.note}" if info.note else "")]
     if math.isfinite(speed := throughput(record)):
         parts.append(
-            f"{speed:{',.0f' if speed >= 100 else '.3g'}} samples/s ({facts.clock}, {_transport(record)})"
+            f"{speed:{',.0f' if speed >= 100 else '.3g'}} samples/s ({info.clock}, {_transport(record)})"
         )
     if record.horizon == math.inf and (together := _together(record)) < 0.8:
         parts[-1] += f" in the {together:.0%} of the run before the first worker finished its share"
@@ -85,17 +83,17 @@ def _together(record: Record) -> float:
 
 
 def _transport(record: Record) -> str:
-    facts = record.facts
-    if facts.source:
-        return f"from the {facts.source}"
-    if facts.clock == "virtual" and not facts.cluster:
+    info = record.info
+    if info.source:
+        return f"from the {info.source}"
+    if info.clock == "virtual" and not info.cluster:
         return "on hardware that is not given"
-    if facts.clock == "virtual":
-        return f"{facts.cluster['gpu']} on {facts.cluster['bandwidth'] or facts.cluster['network']}"
-    if not (gpus := facts.cluster.get("gpus")):
-        return f"over {facts.transport}"
-    sharing = f", {facts.cluster['sharing']}," if "sharing" in facts.cluster else ""
-    return f"on {gpus[0][1]}{sharing} over {facts.transport}"
+    if info.clock == "virtual":
+        return f"{info.cluster['gpu']} on {info.cluster['bandwidth'] or info.cluster['network']}"
+    if not (gpus := info.cluster.get("gpus")):
+        return f"over {info.transport}"
+    sharing = f", {info.cluster['sharing']}," if "sharing" in info.cluster else ""
+    return f"on {gpus[0][1]}{sharing} over {info.transport}"
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from labkit.analysis import summary
-    from labkit.experiment.run import load
+    from labkit.runs.run import load
 
     run = load(arguments.path)
     diagnosis = run.diagnose()

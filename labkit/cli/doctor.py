@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from labkit.experiment.doctor import examine
+    from labkit.tools.doctor import examine
 
     healthy = True
     with clusters.opened(arguments, processes=None) as cluster:

@@ -10,7 +10,7 @@ from labkit.errors import ConfigError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from labkit.experiment.run import Run
+    from labkit.runs.run import Run
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; }
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from labkit.experiment.run import load
     from labkit.record.storage import write_atomically
+    from labkit.runs.run import load
 
     run = load(arguments.run)
     output = arguments.output or Path(f"{Path(arguments.run).resolve().name.removesuffix('.json')}.html")
@@ -46,7 +46,7 @@ def page(run: "Run") -> str:
     from labkit.analysis import summary
     from labkit.analysis.evidence import EVIDENCE
 
-    facts, diagnosis = run._record.facts, run.diagnose()
+    info, diagnosis = run._record.info, run.diagnose()
     parts = [f"<h1>{escape(run.name)}</h1><p>{escape(summary.headline(run._record))}</p>"]
     if run.error:
         parts.append(f"<pre>{escape(run.error.summary)}</pre>")
@@ -55,9 +55,9 @@ def page(run: "Run") -> str:
         parts += [f"<h2>Evidence</h2><p>Times are {run.clock} seconds a step.</p>", diagnosis.plot().html()]
     for name, table in diagnosis.tables.items():
         parts += [f"<h3>{name.title()}</h3><p>{escape(EVIDENCE[name].__doc__ or '')}</p>", _table(table)]
-    settings = facts.settings | (facts.cluster if run.clock == "virtual" else {})
+    settings = info.settings | (info.cluster if run.clock == "virtual" else {})
     parts += ["<h2>Settings</h2>", _table(pd.Series(settings, dtype=object).map(str).to_frame(""))]
-    if facts.changes:
+    if info.changes:
         parts += ["<h2>Live changes</h2>", _table(run.changes)]
     head = f'<meta charset="utf-8"><title>{escape(run.name)}</title><style>{_STYLE}</style>'
     return (

@@ -4,18 +4,18 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from labkit.experiment.progress import ticks
-from labkit.experiment.run import Run
 from labkit.record.record import Record
+from labkit.runs.progress import ticks
+from labkit.runs.run import Run
 
 
 def print_speedometer(run: Run, every: int) -> None:
     log, note = _Log(run._record, every), ""
     try:
         for _ in ticks(run):
-            if run._record.facts.note not in ("", note):
-                print(note := run._record.facts.note, flush=True)
-            if lines := log.new_lines(ended=not run._record.facts.live):
+            if run._record.info.note not in ("", note):
+                print(note := run._record.info.note, flush=True)
+            if lines := log.new_lines(ended=not run._record.info.live):
                 print("\n".join(lines), flush=True)
     except KeyboardInterrupt:
         run._interrupt()
@@ -96,7 +96,7 @@ class _Log:
     def _add_epoch(self, row: dict[str, float]) -> None:
         lines = [f"Train-loss={row['loss']:.6f}", f"Time cost={row['time'] - self._epoch_start:.3f}"]
         if not math.isnan(row["accuracy"]):
-            top_k = self._record.facts.settings["top_k"]
+            top_k = self._record.info.settings["top_k"]
             lines.append(f"Validation-accuracy={row['accuracy']:.6f}")
             lines.append(f"Validation-top_k_accuracy_{top_k}={row['top_k_accuracy']:.6f}")
         self._held.extend((row["time"], f"Node[0] Epoch[{row['epoch']}] {line}") for line in lines)

@@ -154,8 +154,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _train(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     from labkit.analysis.summary import headline
     from labkit.cli.speedometer import print_speedometer
-    from labkit.experiment.launch import launch
-    from labkit.experiment.progress import show_bar
+    from labkit.runs.launch import launch
+    from labkit.runs.progress import show_bar
 
     run = launch(**settings)
     config = run.config

@@ -14,6 +14,7 @@ from labkit.comm.endpoint import Endpoint, Handle, name_of
 from labkit.comm.message import Message
 from labkit.comm.work import Work, current_lane, enter_lane
 from labkit.device import Array, Cost, Phantom, Shape, has_values, is_contiguous, on_gpu
+from labkit.record.tables import MetricRow
 
 NOTHING = np.empty(0, "uint8")  # the payload of a message that is all `meta`
 _META_LIMIT = 1 << 20  # bytes
@@ -136,7 +137,7 @@ class Channel:
         """Add a number to the run's `metrics` table."""
         endpoint = self._endpoint
         row = (endpoint.role, endpoint.rank, current_lane().step, endpoint.time(), str(name), float(value))
-        endpoint.recorder.rows["metrics"].append(row)
+        endpoint.recorder.add(MetricRow(*row))
 
     def _copy_of(self, x: Array) -> Array:
         check_array(x)
@@ -153,6 +154,16 @@ class Channel:
 def endpoint_of(comm: Channel) -> Endpoint:
     """What lies beneath a `Comm`, for the rest of this package; users have no need of it."""
     return comm._endpoint
+
+
+def context_of(comm: Channel) -> Endpoint:
+    """What a rank has besides its messages, for the rest of this package; users have no need of it."""
+    return comm._endpoint
+
+
+def probe_to_read(comm: Channel) -> Message:
+    """`probe`, by a caller that will read the message at once, and so may get it while it still arrives."""
+    return comm._probe(None, at_once=True)
 
 
 def check_array(x: Array) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from labkit.config.straggler import Straggler
 from labkit.device import Array, Cost, Shape
 from labkit.record.events import Recorder
+from labkit.record.tables import SpanRow
 
 
 class Handle(Protocol):
@@ -87,7 +88,7 @@ class Endpoint(ABC):
         self.changes: deque[dict[str, Any]] = deque()  # the runtime appends what the user asks for
         self.slowdowns: dict[str, tuple[float, float]] = {}  # phase -> (delay, factor)
         self.delayed: dict[tuple[str, int], int] = {}  # (phase, peer) -> the last step that was delayed
-        self.stores: list[Any] = []  # those that this rank has opened, to be closed when it returns
+        self.resources: list[Any] = []  # what this rank has opened, to be closed when it returns
 
     def slow_down(self, stragglers: Sequence[Straggler]) -> None:
         """Adopt those of `stragglers` that name this rank, in place of any earlier ones."""
@@ -100,13 +101,19 @@ class Endpoint(ABC):
                 slowdowns[straggler.phase] = delay + straggler.delay, factor * straggler.factor
         self.slowdowns = slowdowns
 
+    on_greenlet = False  # then any wait may switch to another rank
+
+    def placeholder(self, size: int, dtype: DTypeLike) -> Array:
+        """An array whose values will never be read. It takes memory only where its bytes really move."""
+        return self.empty((size,), dtype)
+
     def mark(self) -> Any:
         """This moment, for `record_span`. On a GPU it is an event, whose time is known only later."""
         return self.time()
 
     def record_span(self, span: Span, start: Any, end: Any) -> None:
         if end > start:
-            self.recorder.rows["spans"].append((self.role, self.rank, *span[:3], start, end, *span[3:]))
+            self.recorder.add(SpanRow(self.role, self.rank, *span[:3], start, end, *span[3:]))
 
     def synchronize(self) -> None:  # noqa: B027 (only a GPU has anything to wait for)
         """Wait for the work that has been launched."""

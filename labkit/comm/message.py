@@ -4,6 +4,7 @@ from typing import Any
 
 from labkit.comm.endpoint import Endpoint, Parcel, name_of
 from labkit.device import Array, on_gpu, to_host
+from labkit.record.tables import SpanRow
 
 
 class Message:
@@ -78,7 +79,5 @@ class Message:
             worker, server = sorted((parcel.source, endpoint.address))
             lane = "send" if worker == parcel.source else "receive"
             details = (parcel.data.nbytes, key, server - endpoint.workers)
-            endpoint.recorder.rows["spans"].append(
-                ("worker", worker, lane, step, phase, start, end, *details)
-            )
+            endpoint.recorder.add(SpanRow("worker", worker, lane, step, phase, start, end, *details))
         parcel.release()

@@ -4,71 +4,17 @@ Names that a higher floor defines (stores, models, optimizers) are checked when 
 """
 
 import math
-from numbers import Real
-from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, field_validator, model_validator
+from pydantic import TypeAdapter, field_validator
 
-from labkit.config.straggler import Straggler
-from labkit.config.validated import Count, Fraction, Index, NonNegative, Positive, Validated
+from labkit.config.deployment import Deployment
+from labkit.config.validated import Count, Fraction, Index, NonNegative, Positive
 from labkit.errors import ConfigError
 
 LIVE_SETTINGS = ("lr", "batch_size", "global_batch_size", "stragglers")
 _LONGEST = 4096  # items of a list that is saved as it is
 _RATE: TypeAdapter[float] = TypeAdapter(NonNegative)
-
-
-class Deployment(Validated):
-    """Who runs where: all that a runtime needs to know, and all that `spmd` takes."""
-
-    workers: Count = 2
-    servers: Index = 0
-    colocate: Literal["auto", True, False] = "auto"
-    rank_order: tuple[Index, ...] | None = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    transport: Literal["auto", "shm", "tcp", "nccl", "mpi"] = "auto"
-    timeout: Positive = 60.0
-    queue_timeout: NonNegative = 600.0
-    stragglers: tuple[Straggler, ...] = ()
-    seed: Index = 0
-    name: str | None = Field(default=None, min_length=1, max_length=100)
-
-    @field_validator("stragglers", mode="before")
-    @classmethod
-    def _none_one_or_many(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, Straggler | dict) else value
-
-    @model_validator(mode="after")
-    def _ranks_exist(self) -> Self:
-        for straggler in self.stragglers:
-            role, count = "worker", self.workers
-            if straggler.phase == "update" and self.servers:
-                role, count = "server", self.servers
-            if straggler.rank >= count:
-                raise ConfigError(
-                    f"stragglers: there is no {role} {straggler.rank}; choose a rank from 0 to {count - 1}."
-                )
-        if self.transport == "nccl" and self.device == "cpu":
-            raise ConfigError('transport="nccl" joins GPUs, so it cannot be used with device="cpu".')
-        if self.rank_order is not None and sorted(self.rank_order) != list(range(self.workers)):
-            raise ConfigError(f"rank_order must list each rank from 0 to {self.workers - 1} once.")
-        return self
-
-    def to_json(self) -> dict[str, Any]:
-        """The settings as plain data. Arrays, functions and models become short descriptions."""
-        return {name: to_plain(value) for name, value in self}
-
-    def described(self) -> list[str]:
-        """The settings of which `to_json` keeps only a description."""
-        return [name for name, value in self if not _is_plain(value)]
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
-        """Settings as saved. They are not checked again, so that an old run always opens."""
-        settings: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
-        settings["stragglers"] = tuple(Straggler.model_construct(**s) for s in saved["stragglers"])
-        return cls.model_construct(**settings)
 
 
 class Config(Deployment):
@@ -159,30 +105,3 @@ class Config(Deployment):
         if changes.keys() & {"batch_size", "global_batch_size"}:
             del settings["batch_size"], settings["global_batch_size"]
         return Config.of(**settings | changes)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return len(value) <= _LONGEST and all(
-            map(_is_plain, value.values() if isinstance(value, dict) else value)
-        )
-    return value is None or isinstance(value, str | Real | PurePath | Validated)
-
-
-def to_plain(value: Any) -> Any:
-    """`value` as JSON can hold it, described in words if need be."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Validated):
-        return {name: to_plain(item) for name, item in value}
-    if isinstance(value, dict):
-        return {str(name): to_plain(item) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [to_plain(item) for item in value] if len(value) <= _LONGEST else f"<{len(value)} items>"
-    if isinstance(value, PurePath):
-        return str(value)
-    if hasattr(value, "shape"):
-        return value.item() if value.shape == () else f"<array of shape {tuple(value.shape)}>"
-    if hasattr(value, "__name__"):
-        return value.__name__
-    return type(value).__name__ if " object at 0x" in (text := repr(value)) else text

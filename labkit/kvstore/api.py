@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import check_array, endpoint_of
+from labkit.comm.channel import check_array, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
+from labkit.compression.compressors import make_compressor
 from labkit.config.settings import Config
 from labkit.device import Array, is_contiguous
 from labkit.errors import ConfigError
-from labkit.kvstore.compressors import make_compressor
 from labkit.kvstore.registry import check_pairing, kind_of, name_of
 from labkit.kvstore.states import read_states, write_states
 from labkit.kvstore.store import Options
@@ -48,7 +48,7 @@ class KVStore:
         check_pairing(name, None, options.algorithm)
         if kind.servers and not comm.servers:
             raise ConfigError(f"{name} needs servers; give spmd servers=1 or more.")
-        if kind.servers and (comm.size, comm.rank) != (endpoint_of(comm).workers, endpoint_of(comm).address):
+        if kind.servers and (comm.size, comm.rank) != (context_of(comm).workers, context_of(comm).address):
             raise ConfigError(f"{name} serves all workers, so open it on the whole comm and not on a group.")
         self.type = name_of(name)
         self.rank, self.num_workers = comm.rank, comm.size

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import NOTHING
+from labkit.comm.channel import NOTHING, probe_to_read
 from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
+from labkit.compression.codec import Codec
 from labkit.device import Array, Cost, Shape, namespace
-from labkit.kvstore.codec import Codec
 from labkit.kvstore.placement import Place, place, shapes_between
 from labkit.kvstore.server import requests_of
 from labkit.kvstore.store import Options, Outcome, Store
@@ -222,7 +222,7 @@ class ServerStore(Store):
             request.lent.append(lent)
 
     def _take_reply(self) -> None:
-        message = self._replies._probe(None, at_once=len(self.comm.servers) == 1)  # else they would queue
+        message = probe_to_read(self._replies) if len(self.comm.servers) == 1 else self._replies.probe()
         request, into, key, step = self._expected.pop(message.meta["reply"])
         if into is None or "error" in message.meta:
             message.read()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit.comm.comm import Comm
+from labkit.compression.compressors import Compressor, Narrowing
 from labkit.errors import ConfigError, check_choice
 from labkit.kvstore.client import ServerStore
-from labkit.kvstore.compressors import Compressor, Narrowing
 from labkit.kvstore.hosts import HostStore
 from labkit.kvstore.replicas import ReplicaStore
 from labkit.kvstore.store import Options, Store

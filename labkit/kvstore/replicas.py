@@ -10,8 +10,8 @@ from labkit.comm import native
 from labkit.comm.collectives import split
 from labkit.comm.comm import Comm, about, collective
 from labkit.comm.endpoint import Handle
+from labkit.compression.compressors import Float16
 from labkit.device import Array, Shape, beside
-from labkit.kvstore.compressors import Float16
 from labkit.kvstore.store import Outcome, Store
 from labkit.kvstore.strategies import Allreduce, BucketOptimizer, Strategy, Zero
 from labkit.kvstore.update import Update, master_of, state_bytes

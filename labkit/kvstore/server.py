@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import NOTHING, endpoint_of
+from labkit.comm.channel import NOTHING, context_of
 from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.comm.message import Message
 from labkit.comm.work import current_lane
+from labkit.compression.codec import Codec
+from labkit.compression.compressors import Compressor, compressor_from_meta
 from labkit.config.straggler import Straggler
 from labkit.device import Array, Cost, Sum
-from labkit.kvstore.codec import Codec
-from labkit.kvstore.compressors import Compressor, compressor_from_meta
 from labkit.kvstore.shard import Shard
 from labkit.kvstore.update import Update, master_of, state_bytes
+from labkit.record.tables import UpdateRow
 
 _Name = tuple[str, str, int]  # of a shard: its store, its key and its offset
 
@@ -30,7 +31,7 @@ def requests_of(comm: Comm) -> Comm:
 
 def leave(comm: Comm) -> None:
     """A worker's last act. The servers return once all workers have left."""
-    for store in endpoint_of(comm).stores:
+    for store in context_of(comm).resources:
         store.close()
     for server in comm.servers:
         requests_of(comm).isend(NOTHING, server, {"do": "leave"}, -math.inf)
@@ -43,7 +44,7 @@ def serve(comm: Comm, compressor: Compressor | None = None) -> None:
         message = requests.probe()
         for change in comm.control():
             if "stragglers" in change.get("settings", ()):
-                endpoint_of(comm).slow_down([Straggler(**each) for each in change["settings"]["stragglers"]])
+                context_of(comm).slow_down([Straggler(**each) for each in change["settings"]["stragglers"]])
         server.handle(message)
     comm.log("optimizer_bytes", sum(state_bytes(shard.state) for shard in server.shards.values()))
 
@@ -114,7 +115,7 @@ class _Server:
         if not shard.synchronous:  # the order of updates is all that makes one such run differ from another
             where = (comm.rank - comm.size, shard.key, shard.start, weights.size, shard.version)
             row = (*where, rank, update.step, shard.version - version, comm.time())
-            endpoint_of(comm).recorder.rows["updates"].append(row)
+            context_of(comm).recorder.add(UpdateRow(*row))
         shard.version += 1
 
     @contextmanager

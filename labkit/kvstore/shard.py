@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from labkit.comm.endpoint import Handle
 from labkit.comm.message import Message
+from labkit.compression.codec import Codec
 from labkit.device import Array
-from labkit.kvstore.codec import Codec
 from labkit.optimizer import State
 
 

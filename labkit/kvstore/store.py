@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
+from labkit.compression.compressors import Compressor
 from labkit.device import Array, Shape
-from labkit.kvstore.compressors import Compressor
 from labkit.kvstore.update import Update
 from labkit.optimizer import State
 
@@ -42,7 +42,7 @@ class Store(ABC):
     overwrites_grads = False
 
     def __init__(self, comm: Comm):
-        stores = endpoint_of(comm).stores
+        stores = context_of(comm).resources
         self.tag = f"store {len(stores)}"  # every worker opens its stores in the same order
         self.comm = comm.group(range(comm.size), self.tag)
         self.pushers = list(range(comm.size))  # the ranks whose gradients leave their host

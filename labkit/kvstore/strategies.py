@@ -8,9 +8,9 @@ import numpy as np
 from labkit.comm import native
 from labkit.comm.collectives import split
 from labkit.comm.comm import Comm, collective
+from labkit.compression import compressed
+from labkit.compression.compressors import Compressor
 from labkit.device import Array, Shape
-from labkit.kvstore import compressed
-from labkit.kvstore.compressors import Compressor
 from labkit.kvstore.update import Update
 from labkit.optimizer import State
 

@@ -24,7 +24,7 @@ from labkit.errors import counted
 from labkit.plots.curves import Curves, curves
 from labkit.plots.style import RUNS, change_label, literal, remark, tidy
 from labkit.plots.timeline import Timeline, Window
-from labkit.record.record import Facts, Record
+from labkit.record.record import Record, RunInfo
 
 _MOST_MARKS = 12
 
@@ -101,9 +101,7 @@ class RunFigure:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()
-        self._arrange(
-            sum(map(len, records[-1].facts.hosts.values())) if records and self._has_timeline else 0
-        )
+        self._arrange(sum(map(len, records[-1].info.hosts.values())) if records and self._has_timeline else 0)
         lines = []
         for number, record in enumerate(records):
             found, colour, latest = self._curves(record), RUNS[number % len(RUNS)], record is records[-1]
@@ -111,9 +109,9 @@ class RunFigure:
                 marker = "." if len(x) < 25 and axes is not self._plots[0] else ""
                 self._drawn += axes.plot(x, y, color=colour, linewidth=1.7 if latest else 1.1, marker=marker)
             lines.append(self._drawn[-1])
-        self._fit_axes(" and ".join(sorted({record.facts.clock for record in records})))
+        self._fit_axes(" and ".join(sorted({record.info.clock for record in records})))
         if records:
-            self._explain_blanks(records[-1].facts)
+            self._explain_blanks(records[-1].info)
             legend = self.figure.legend(
                 lines,
                 [literal(name) for name in labels or map(label, records)],
@@ -142,14 +140,14 @@ class RunFigure:
         self.lower.set_position((0.075, 0.42 / height, width, (bottom - 0.66 - 0.42) / height))
 
     def _curves(self, record: Record) -> Curves:
-        if record.facts.live:
+        if record.info.live:
             return curves(record)
         if record not in self._ended:
             self._ended[record] = curves(record)
         return self._ended[record]
 
-    def _explain_blanks(self, facts: Facts) -> None:
-        reason = "not in these files" if facts.source else "" if facts.data else "a Profile has none"
+    def _explain_blanks(self, info: RunInfo) -> None:
+        reason = "not in these files" if info.source else "" if info.data else "a Profile has none"
         for axes in self._plots[1:] if reason else ():
             if not axes.dataLim.y1 > 0:
                 self._drawn.append(remark(axes, reason))
@@ -180,7 +178,7 @@ class RunFigure:
     def _mark_changes(self, record: Record) -> None:
         speed = self._plots[0]
         notes: list[tuple[float, dict[str, Any]]] = []  # changes too close for a label each share one
-        for change in record.facts.changes[-_MOST_MARKS:]:
+        for change in record.info.changes[-_MOST_MARKS:]:
             for axes in self._plots:
                 self._drawn.append(
                     axes.axvline(change["time"], color="#777777", linewidth=0.8, linestyle=":")
@@ -197,8 +195,8 @@ class RunFigure:
 
 def label(record: Record) -> str:
     """A run's name if it was given one, else what most sets it apart."""
-    settings = record.facts.settings
+    settings = record.info.settings
     if settings.get("name") or "kvstore" not in settings:
-        return record.facts.name
-    virtual = ", virtual" if record.facts.clock == "virtual" else ""
+        return record.info.name
+    virtual = ", virtual" if record.info.clock == "virtual" else ""
     return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}{virtual}"

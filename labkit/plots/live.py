@@ -32,7 +32,7 @@ class LiveFigure(RunFigure):
     def frame(self, records: Sequence[Record], during: Window | None, kind: str) -> bytes:
         """An image file of this `kind`: "png" or "jpeg"."""
         self._same_runs, self._overlaid = len(records) == self._overlaid, len(records)
-        self._going = any(record.facts.live for record in records)
+        self._going = any(record.info.live for record in records)
         figure = self.draw(records, during)
         moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
         fixed = [(axes.viewLim.bounds, axes.get_xlabel()) for axes in self._plots], self.timeline.layout()

@@ -37,7 +37,7 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
     """
     steps, spans = record.columns("steps"), record.columns("spans")
     if not len(steps["end"]):
-        whole = len(spans["end"]) and "kvstore" not in record.facts.settings
+        whole = len(spans["end"]) and "kvstore" not in record.info.settings
         return Window(spans["start"].min(), spans["end"].max(), -1) if whole else None
     before = _all_going(record) if last is None else np.flatnonzero(steps["step"] <= last)
     before = before if len(before) else np.array([steps["end"].argmin()])
@@ -82,14 +82,14 @@ class Timeline:
         tidy(axes, "Timeline")
 
     def draw(self, record: Record, during: Window | None = None) -> None:
-        axes, hosts = self._axes, record.facts.hosts
+        axes, hosts = self._axes, record.info.hosts
         self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
         if not record.count("spans") or (during := during or window(record)) is None:
             self._bars.set_verts([])
             self._origin.set_text("")
             return
         start, end = during.start, during.end
-        following = record.facts.live and not during.chosen
+        following = record.info.live and not during.chosen
         if not (following and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
             self._width = end - start  # else a live run's scale would tremble
         start = end - self._width
@@ -109,9 +109,9 @@ class Timeline:
         colours = phase_colours([words[code] for code in np.unique(spans["phase"])])
         self._bars.set_facecolor(to_rgba_array([colours.get(word, "none") for word in words])[spans["phase"]])
         axes.set_xlim(0, self._width * per_second)
-        axes.set_xlabel(f"{record.facts.clock} time ({unit})", fontsize=9, labelpad=1)
+        axes.set_xlabel(f"{record.info.clock} time ({unit})", fontsize=9, labelpad=1)
         self._origin.set_text(f"from {start:.3f} s into the run")
-        self._label_phases(phase_colours([*colours, *self._phases]) if record.facts.live else colours)
+        self._label_phases(phase_colours([*colours, *self._phases]) if record.info.live else colours)
 
     def layout(self) -> object:
         """It changes when anything but what is `moving` does."""

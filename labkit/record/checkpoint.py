@@ -11,14 +11,14 @@ class Piece:
     rank: int
     step: int
     in_step: bool  # it belongs only with the other workers' pieces of the same step
-    facts: dict[str, Any]
+    info: dict[str, Any]
     tensors: dict[str, Any]
 
 
 @dataclass
 class Checkpoint:
     step: int
-    facts: list[dict[str, Any]]  # by rank
+    info: list[dict[str, Any]]  # by rank
     tensors: dict[str, Any]  # named "rank/kind/..."
 
     def under(self, prefix: str) -> dict[str, Any]:
@@ -41,4 +41,4 @@ class Assembler:
             del self._sets[step]
         ordered = [pieces[rank] for rank in range(self._workers)]
         tensors = {f"{each.rank}/{name}": x for each in ordered for name, x in each.tensors.items()}
-        return Checkpoint(min(each.step for each in ordered), [each.facts for each in ordered], tensors)
+        return Checkpoint(min(each.step for each in ordered), [each.info for each in ordered], tensors)

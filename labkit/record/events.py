@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from labkit.record.checkpoint import Piece
+from labkit.record.tables import TABLE_OF, Row
 
 # Each table's columns, in the order in which its rows list them. -1 and "" stand for "does not apply".
 TABLES: dict[str, dict[str, str]] = {
@@ -40,7 +41,7 @@ def column_dtype(kind: str) -> str:
 
 
 @dataclass
-class Batch:
+class EventBatch:
     tables: dict[str, Columns] = field(default_factory=dict)
     words: list[str] = field(default_factory=list)
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -57,7 +58,10 @@ class Recorder:
         self.output: deque[str] = deque()  # what the ranks print
         self.pieces: deque[Piece] = deque()
 
-    def drain(self) -> Batch:
+    def add(self, row: Row) -> None:
+        self.rows[TABLE_OF[type(row)]].append(row)
+
+    def drain(self) -> EventBatch:
         words: dict[str, int] = {}
         tables: dict[str, Columns] = {}
         for table, kinds in TABLES.items():
@@ -68,7 +72,7 @@ class Recorder:
                         values = tuple([words.setdefault(word, len(words)) for word in values])
                     tables[table][name] = np.array(values, column_dtype(kind))
         output = "".join(_take_all(self.output))
-        return Batch(tables, list(words), _take_all(self.changes), output, _take_all(self.pieces))
+        return EventBatch(tables, list(words), _take_all(self.changes), output, _take_all(self.pieces))
 
 
 def _take_all(queue: deque[Any]) -> list[Any]:

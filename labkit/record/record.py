@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from labkit.record.checkpoint import Assembler, Checkpoint
-from labkit.record.events import TABLES, Batch, Columns, column_dtype
+from labkit.record.events import TABLES, Columns, EventBatch, column_dtype
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +26,7 @@ _ORDER = {
 
 
 @dataclass
-class Facts:
+class RunInfo:
     """All of a record that is not a table or a weight; plain data."""
 
     name: str
@@ -38,6 +38,7 @@ class Facts:
     owner: dict[str, Any] = field(default_factory=dict)  # the host, pid and start time of its process
     note: str = ""  # what a queued run waits for
     transport: str = ""  # what "auto" chose
+    waits_for_others: str = "each step"  # or "at times", or "never"; as the store's traits say
     cluster: dict[str, Any] = field(default_factory=dict)
     hosts: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's host
     processes: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's Dask worker
@@ -84,19 +85,19 @@ class _Table:
 class Record:
     """One thread adds batches while any other reads."""
 
-    def __init__(self, facts: Facts):
-        self.facts = facts
+    def __init__(self, info: RunInfo):
+        self.info = info
         self.weights: dict[str, Any] = {}
         self.horizon = float("inf")  # of a live run: every rank has reported all up to this time
         self._tables = {table: _Table(kinds) for table, kinds in TABLES.items()}
         self._words: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._assembler = Assembler(facts.settings["workers"])
+        self._assembler = Assembler(info.settings["workers"])
         self._read_spans: Callable[[], Iterable[Columns]] = list
         self.unsaved: Checkpoint | None = None  # the latest, until a journal has written it
         self.read_checkpoint: Callable[[], Checkpoint | None] = lambda: None
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: EventBatch) -> None:
         with self._lock:
             codes = np.array([self._words.setdefault(word, len(self._words)) for word in batch.words], "i4")
             for table, rows in batch.tables.items():
@@ -105,8 +106,8 @@ class Record:
             for piece in batch.pieces:
                 self.unsaved = self._assembler.add(piece) or self.unsaved
             for change in batch.changes:  # every worker reports a change; the first report stands
-                if all(known["id"] != change["id"] for known in self.facts.changes):
-                    self.facts.changes = [*self.facts.changes, change]
+                if all(known["id"] != change["id"] for known in self.info.changes):
+                    self.info.changes = [*self.info.changes, change]
 
     def columns(self, table: str) -> Columns:
         """A table without a copy, in order of arrival. Text columns hold positions in `words()`.
@@ -167,7 +168,7 @@ class Record:
         frame = pd.DataFrame(columns | {name: words[columns[name]] for name in text})
         if table == "spans":
             hosts = np.empty(len(frame), object)
-            for role, names in self.facts.hosts.items():
+            for role, names in self.info.hosts.items():
                 rows = (frame["role"] == role).to_numpy()
                 hosts[rows] = np.array(names, object)[columns["rank"][rows]]
             frame.insert(2, "host", hosts)

@@ -23,8 +23,8 @@ from safetensors.numpy import load, save
 from labkit.errors import ConfigError, DataError
 from labkit.record.busy_files import patiently
 from labkit.record.checkpoint import Checkpoint
-from labkit.record.events import TABLES, Batch, Columns
-from labkit.record.record import Facts, Record
+from labkit.record.events import TABLES, Columns, EventBatch
+from labkit.record.record import Record, RunInfo
 
 FORMAT, VERSION = "labkit-run", 1
 _INDEX, _WEIGHTS = "run.json", "weights.safetensors"
@@ -53,13 +53,13 @@ def indexes_under(folder: Path) -> Iterator[Path]:
     return folder.glob(f"*/{_INDEX}")
 
 
-def saved_runs(most: int) -> dict[Path, Facts]:
+def saved_runs(most: int) -> dict[Path, RunInfo]:
     """The latest runs under ./runs or $LABKIT_RUNS, newest first, leaving out any that cannot be read."""
     found = {}
     with suppress(OSError):  # a folder was removed meanwhile
         for index in sorted(indexes_under(_root()), key=os.path.getmtime, reverse=True)[:most]:
             with suppress(DataError), _reading(index):
-                found[index.parent] = Facts(**_read_index(index.parent)["facts"])
+                found[index.parent] = RunInfo(**_read_index(index.parent)["facts"])
     return found
 
 
@@ -101,7 +101,7 @@ class Journal:
     def flush(self, **final: Any) -> None:
         """Save what is new. `final` overrides facts, so a run is on disk before it is seen to end."""
         record = self._record
-        facts = asdict(record.facts) | final
+        info = asdict(record.info) | final
         self._write_rows()
         if weights := record.weights:
             write_atomically(self.folder / _WEIGHTS, save(weights))
@@ -109,9 +109,9 @@ class Journal:
         if checkpoint := record.unsaved if self._home else record.checkpoint():
             file = f"checkpoint-{next(self._checkpoints):05}.safetensors"
             write_atomically(self.folder / file, save(checkpoint.tensors))
-            entry = {"file": file, "step": checkpoint.step, "facts": checkpoint.facts}
+            entry = {"file": file, "step": checkpoint.step, "facts": checkpoint.info}
         contents = {"parts": self._parts, "words": record.words(), "weights": list(weights)}
-        index = {"format": FORMAT, "version": VERSION, "facts": facts, **contents, "checkpoint": entry}
+        index = {"format": FORMAT, "version": VERSION, "facts": info, **contents, "checkpoint": entry}
         write_atomically(self.folder / _INDEX, json.dumps(index, indent=1).encode())
         self._checkpoint = entry
         for old in self.folder.glob("checkpoint-*.safetensors"):
@@ -159,7 +159,7 @@ def is_run_folder(folder: Path) -> bool:
 def load_run(folder: Path) -> Record:
     index = _read_index(folder)
     with _reading(folder / _INDEX):
-        record = Record(Facts(**index["facts"]))
+        record = Record(RunInfo(**index["facts"]))
         parts, words, weights = list(index["parts"]), list(index["words"]), list(index["weights"])
         files = [folder / Path(part).name for part in parts]
     for file in files:
@@ -211,8 +211,8 @@ def _read_spans(folder: Path, parts: list[str]) -> Iterator[Columns]:
             yield tables["spans"]
 
 
-def _read_part(file: Path, words: list[str]) -> Batch:
+def _read_part(file: Path, words: list[str]) -> EventBatch:
     tensors = load(file.read_bytes())
     present = {name.partition(".")[0] for name in tensors}
     tables = {table: {name: tensors[f"{table}.{name}"] for name in TABLES[table]} for table in present}
-    return Batch(tables, words)
+    return EventBatch(tables, words)

@@ -13,9 +13,9 @@ Event = dict[str, Any]
 
 def export_trace(record: Record, path: Path) -> None:
     """Write a process for each rank, a thread for each lane, and a mark for each live change."""
-    facts = record.facts
+    info = record.info
     spans, steps = record.frame("spans"), record.frame("steps")
-    ranks = [(role, rank, host) for role, hosts in facts.hosts.items() for rank, host in enumerate(hosts)]
+    ranks = [(role, rank, host) for role, hosts in info.hosts.items() for rank, host in enumerate(hosts)]
     events: list[Event] = []
     for pid, (role, rank, host) in enumerate(ranks, start=1):
         events.append(_metadata("process_name", pid, 0, name=f"{role} {rank} on {host}"))
@@ -31,11 +31,11 @@ def export_trace(record: Record, path: Path) -> None:
         for tid, (name, slices) in enumerate(rows, start=pid * 10_000):
             events.append(_metadata("thread_name", pid, tid, name=name))
             events.extend(event | {"pid": pid, "tid": tid} for event in slices)
-    for change in facts.changes:
+    for change in info.changes:
         name = "set " + ", ".join(change["settings"])
         mark = {"ph": "i", "s": "g", "pid": 1, "tid": 10_000, "ts": change["time"] * 1e6}
         events.append(mark | {"name": name, "args": change["settings"]})
-    trace = {"traceEvents": events, "otherData": {"run": facts.name, "clock": facts.clock}}
+    trace = {"traceEvents": events, "otherData": {"run": info.name, "clock": info.clock}}
     write_atomically(path, json.dumps(trace).encode())
 
 

@@ -16,7 +16,7 @@ import cloudpickle
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Endpoint
 from labkit.comm.work import enter_lane
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError
 from labkit.record.events import Recorder
 

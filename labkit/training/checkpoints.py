@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from labkit.config.settings import Config, to_plain
+from labkit.config.plain import to_plain
+from labkit.config.settings import Config
 from labkit.device import Array, beside, on_gpu, to_host
 from labkit.kvstore.store import Store
 from labkit.nn.model import Model
@@ -29,7 +30,7 @@ def capture(
     config: Config, model: Model, store: Store, buckets: Sequence[Bucket]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """Collective, once every exchange is done: this worker's facts and tensors."""
-    facts: dict[str, Any] = {"layout": _layout(config), "optimizer": config.optimizer, "t": {}, "own": {}}
+    info: dict[str, Any] = {"layout": _layout(config), "optimizer": config.optimizer, "t": {}, "own": {}}
     tensors: dict[str, Array] = {}
     flats: dict[str, Array] = {}
 
@@ -43,17 +44,17 @@ def capture(
         state = store.optimizer_state(bucket.key) if keeper or not store.comm.servers else {}
         if keeper:
             place("weights", bucket, bucket.weights)
-            facts["t"][bucket.key] = state.pop("t", 0)
+            info["t"][bucket.key] = state.pop("t", 0)
             for slot, values in state.items():
                 place(f"optimizer/{slot}", bucket, values)
         residual, own = store.own_state(bucket.key)
         if residual is not None:
             place("residual", bucket, residual)
-        facts["own"][bucket.key] = _flatten(own, tensors)
+        info["own"][bucket.key] = _flatten(own, tensors)
     tensors |= {f"buffers/{name}": to_host(buffer) for name, buffer in model.buffers.items()}
     for kind, flat in flats.items():
         tensors |= {f"{kind}/{name}": values for name, values in model.named(flat).items()}
-    return facts, tensors
+    return info, tensors
 
 
 def restore_weights(checkpoint: Checkpoint, model: Model) -> None:
@@ -68,17 +69,17 @@ def restore_state(
     checkpoint: Checkpoint, config: Config, model: Model, store: Store, buckets: Sequence[Bucket]
 ) -> None:
     """Collective, after the store has begun."""
-    rank, same_layout = store.comm.rank, checkpoint.facts[0]["layout"] == _layout(config)
+    rank, same_layout = store.comm.rank, checkpoint.info[0]["layout"] == _layout(config)
     source = rank if same_layout and store.local else 0
-    facts, slots = checkpoint.facts[source], {}
+    info, slots = checkpoint.info[source], {}
     if same_layout:  # exactly as they were: a master copy may round differently, and replicas may differ
         model.weights[...] = beside(model.weights, _flats(checkpoint, model, "weights")[source])
     for slot in {name.partition("/")[0] for name in checkpoint.under(f"{source}/optimizer/")}:
-        if config.dtype == "float16" if slot == "master" else config.optimizer == facts["optimizer"]:
+        if config.dtype == "float16" if slot == "master" else config.optimizer == info["optimizer"]:
             replicas = _flats(checkpoint, model, f"optimizer/{slot}")
             slots[slot] = replicas[source] if same_layout else np.mean(list(replicas.values()), axis=0)
     for name, buffer in model.buffers.items():
-        saved = [checkpoint.tensors[f"{each}/buffers/{name}"] for each in range(len(checkpoint.facts))]
+        saved = [checkpoint.tensors[f"{each}/buffers/{name}"] for each in range(len(checkpoint.info))]
         buffer[...] = beside(
             buffer, np.asarray(saved[rank] if same_layout else np.mean(saved, axis=0), buffer.dtype)
         )
@@ -86,13 +87,13 @@ def restore_state(
     if residuals and not same_layout:  # share out what was owed
         residuals = dict.fromkeys(store.pushers, sum(residuals.values()) / len(store.pushers))
     for bucket in buckets:
-        updates = facts["t"].get(bucket.key, max(facts["t"].values()))
+        updates = info["t"].get(bucket.key, max(info["t"].values()))
         state = {slot: flat[bucket.part] for slot, flat in slots.items()}
         store.restore_optimizer_state(
-            bucket.key, state | {"t": updates * (config.optimizer == facts["optimizer"])}
+            bucket.key, state | {"t": updates * (config.optimizer == info["optimizer"])}
         )
         own = (
-            _unflatten(checkpoint.facts[rank]["own"][bucket.key], checkpoint.under(f"{rank}/"), model.weights)
+            _unflatten(checkpoint.info[rank]["own"][bucket.key], checkpoint.under(f"{rank}/"), model.weights)
             if same_layout
             else {}
         )
@@ -107,7 +108,7 @@ def _flats(checkpoint: Checkpoint, model: Model, kind: str) -> dict[int, Array]:
     """Each rank's tensors of one kind, laid out like the weights."""
     names = [name for layer in model.layers for name in layer.tensors]
     found: defaultdict[int, list[Array]] = defaultdict(list)
-    for rank in range(len(checkpoint.facts)):
+    for rank in range(len(checkpoint.info)):
         if f"{rank}/{kind}/{names[0]}" in checkpoint.tensors:
             found[rank] = [checkpoint.tensors[f"{rank}/{kind}/{name}"].reshape(-1) for name in names]
     return {rank: np.concatenate(parts) for rank, parts in found.items()}

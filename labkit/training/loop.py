@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import context_of
 from labkit.comm.collectives import split
 from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
+from labkit.compression.compressors import make_compressor
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler, Share
-from labkit.device import Phantom, to_host
-from labkit.kvstore.compressors import make_compressor
+from labkit.device import to_host
 from labkit.kvstore.registry import kind_of
 from labkit.kvstore.server import leave
 from labkit.kvstore.store import Options
 from labkit.kvstore.update import Update
 from labkit.record.checkpoint import Checkpoint, Piece
+from labkit.record.tables import ReplicaRow, StepRow
 from labkit.training import checkpoints
 from labkit.training.feed import Feed
 from labkit.training.passes import Passes
@@ -37,28 +38,24 @@ class Result:
     weights: dict[str, Any]  # from rank 0 only
 
 
-def train(
-    config: Config, virtual: bool, start: Checkpoint | None, comm: Comm, data: Dataset | None
-) -> Result:
+def train(config: Config, start: Checkpoint | None, comm: Comm, data: Dataset | None) -> Result:
     """`config.model` is a `Blueprint`. A `Profile` has no `data`, and on the `virtual` clock no memory."""
     with np.errstate(all="ignore"):  # rather than warn of a NaN, the loop says where it is
-        result = _Worker(comm, config, virtual, start, data).run()
+        result = _Worker(comm, config, start, data).run()
     leave(comm)
     return result
 
 
 class _Worker:
-    def __init__(
-        self, comm: Comm, config: Config, virtual: bool, start: Checkpoint | None, data: Dataset | None
-    ):
+    def __init__(self, comm: Comm, config: Config, start: Checkpoint | None, data: Dataset | None):
         shape, classes = (data.shape, len(data.classes)) if data else ((), 0)
         sliced = config.priority and not config.clip_norm
         options = Options(config.placement, sliced, config.max_lag, config.local_steps, config.algorithm)
         self.comm, self.data = comm, data
         self.model = config.model.build(
-            shape, classes, Phantom if virtual and not data else comm.empty, config.dtype, config.seed
+            shape, classes, comm.empty if data else context_of(comm).placeholder, config.dtype, config.seed
         )
-        self.model.on_greenlet = virtual
+        self.model.on_greenlet = context_of(comm).on_greenlet
         self.feed = Feed(comm, data, self.model.weights)
         if start:
             checkpoints.restore_weights(start, self.model)
@@ -143,7 +140,7 @@ class _Worker:
         if self._unrecorded is None:
             return
         outcome, row, self._unrecorded = self.passes.settle(), self._unrecorded, None
-        endpoint_of(self.comm).recorder.rows["steps"].append((*row, outcome.staleness))
+        context_of(self.comm).recorder.add(StepRow(*row)._replace(staleness=outcome.staleness))
         if self.data and self.store.in_step and (row[1] + 2).bit_count() == 1:
             self._note_replica(row[1])
         if outcome.overflowed and not self.loss_scale.can_shrink:
@@ -154,9 +151,10 @@ class _Worker:
 
     def _note_replica(self, step: int) -> None:
         """A few weights, at ever rarer steps, from which a diagnosis sees whether replicas drift apart."""
-        weights, rows = self.model.weights, endpoint_of(self.comm).recorder.rows["replicas"]
+        weights, rows = self.model.weights, context_of(self.comm).recorder
         sample = to_host(weights[:: math.ceil(weights.size / _REPLICA_SAMPLE)])
-        rows.extend([(self.comm.rank, step, self.store.identical, value) for value in sample.tolist()])
+        for value in sample.tolist():
+            rows.add(ReplicaRow(self.comm.rank, step, self.store.identical, value))
 
     def _end_epoch(self, shared: bool) -> None:
         self._settle()
@@ -171,22 +169,20 @@ class _Worker:
         if not (self.data and is_finite(self.model.weights)):
             return
         with self.comm.work("checkpoint"):
-            facts, tensors = checkpoints.capture(
+            info, tensors = checkpoints.capture(
                 self.steering.config, self.model, self.store, self.passes.buckets
             )
-        facts |= {"seen": self.sampler.seen, "epoch": self.epoch, "losses": self._losses}
-        facts["loss_scale"] = (
-            [self.loss_scale.value, self.loss_scale.calm] if self.loss_scale.active else None
-        )
-        piece = Piece(self.comm.rank, self.step, self.store.in_step, facts, tensors)
-        endpoint_of(self.comm).recorder.pieces.append(piece)
+        info |= {"seen": self.sampler.seen, "epoch": self.epoch, "losses": self._losses}
+        info["loss_scale"] = [self.loss_scale.value, self.loss_scale.calm] if self.loss_scale.active else None
+        piece = Piece(self.comm.rank, self.step, self.store.in_step, info, tensors)
+        context_of(self.comm).recorder.pieces.append(piece)
 
     def _resume(self, start: Checkpoint) -> None:
         """Async workers, which were at different steps, all go back to where the slowest was."""
         checkpoints.restore_state(start, self.steering.config, self.model, self.store, self.passes.buckets)
-        facts = min(start.facts, key=lambda each: each["seen"])
-        self.step, self.epoch, self.sampler.seen = start.step, facts["epoch"], facts["seen"]
-        losses = np.array([each["losses"] for each in start.facts])
+        info = min(start.info, key=lambda each: each["seen"])
+        self.step, self.epoch, self.sampler.seen = start.step, info["epoch"], info["seen"]
+        losses = np.array([each["losses"] for each in start.info])
         self._losses = losses[self.comm.rank :: self.comm.size].sum(axis=0).tolist()
-        if self.loss_scale.active and facts["loss_scale"]:
-            self.loss_scale.value, self.loss_scale.calm = facts["loss_scale"]
+        if self.loss_scale.active and info["loss_scale"]:
+            self.loss_scale.value, self.loss_scale.calm = info["loss_scale"]

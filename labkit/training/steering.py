@@ -9,7 +9,7 @@ Workers that do not go in step just make a change when they hear of it.
 
 from typing import Any
 
-from labkit.comm.channel import NOTHING, endpoint_of
+from labkit.comm.channel import NOTHING, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.config.settings import Config
@@ -81,6 +81,6 @@ class Steering:
             self.ended_by = self.ended_by or ("stop" if change.get("stop") else "time_up")
             return
         self.config = self.config.changed(**change["settings"])
-        endpoint = endpoint_of(self._comm)
+        endpoint = context_of(self._comm)
         endpoint.slow_down(self.config.stragglers)
         endpoint.recorder.changes.append(change | {"step": step, "time": self._comm.time()})

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import context_of
 from labkit.comm.collectives import boundaries
 from labkit.comm.comm import Comm
 from labkit.data.dataset import Split
 from labkit.device import Array, Cost, beside, namespace, to_host
 from labkit.nn.model import Model
+from labkit.record.tables import EpochRow
 
 _VALUES = 1 << 18  # features in a batch, at most
 
@@ -47,7 +48,7 @@ def validate(
     if comm.rank == 0:
         loss = totals[0] / totals[1] if totals[1] else math.nan
         accuracy, top_k_accuracy, held_out_loss = totals[2:] / (len(held_out) if held_out else math.nan)
-        endpoint_of(comm).recorder.rows["epochs"].append((epoch, comm.time(), loss, accuracy, top_k_accuracy))
+        context_of(comm).recorder.add(EpochRow(epoch, comm.time(), loss, accuracy, top_k_accuracy))
         if not math.isnan(held_out_loss):
             comm.log("validation_loss", held_out_loss)
 

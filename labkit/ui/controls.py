@@ -7,16 +7,16 @@ from typing import Any, get_args
 import ipywidgets as widgets
 
 from labkit.comm.allreduce import ALGORITHMS
+from labkit.compression.compressors import COMPRESSORS
 from labkit.config import presets
 from labkit.config.cluster import VirtualCluster
 from labkit.config.settings import Config
 from labkit.config.straggler import Straggler
 from labkit.data.sources import DATASETS
-from labkit.kvstore.compressors import COMPRESSORS
 from labkit.kvstore.registry import STORES, kind_of, name_of
-from labkit.nn.profile import Profile
 from labkit.nn.zoo import IMAGENET_MODELS, MODELS
 from labkit.optimizer import OPTIMIZERS
+from labkit.runs.profile import Profile
 from labkit.ui.notebook import close_all
 
 TIME_LIMIT = 300  # seconds

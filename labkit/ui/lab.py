@@ -14,23 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-import psutil
 from IPython.display import display
 
 from labkit.analysis import summary
-from labkit.config.cluster import VirtualCluster
 from labkit.errors import ConfigError, DataError, RunError
-from labkit.experiment.driver import warm_up
-from labkit.experiment.launch import start
-from labkit.experiment.plan import make_plan
-from labkit.experiment.run import Run, load
-from labkit.nn.profile import Profile
+from labkit.runs.launch import start
+from labkit.runs.plan import make_plan
+from labkit.runs.profile import Profile
+from labkit.runs.run import Run, load
+from labkit.runs.runtimes import runtime_for
 from labkit.ui import notebook
 from labkit.ui.controls import TIME_LIMIT, Controls
+from labkit.ui.frame_budget import FrameBudget
 from labkit.ui.plots import Plots
 from labkit.ui.presets import PRESETS
 from labkit.ui.python_line import python_line
-from labkit.ui.ration import Ration
 from labkit.ui.saved import SavedRuns
 from labkit.ui.verdict import Verdict
 
@@ -54,7 +52,9 @@ class Lab:
         if not settings.keys() & {"epochs", "steps", "max_seconds"}:
             defaults["max_seconds"] = TIME_LIMIT
         settings = defaults | settings
-        self._controls = controls = Controls(make_plan(settings, cluster).config, settings, cluster)
+        self._controls = controls = Controls(
+            make_plan(settings, runtime_for(cluster)).config, settings, cluster
+        )
         self._runs: list[Run] = []  # the latest few
         self._earlier: list[Path] = []  # the others are on disk
         self._overlays: list[Run] = []
@@ -124,8 +124,7 @@ class Lab:
             return
         display(self._box)
         self._snapshot.show(self._plots.image.value)
-        if self._controls.cluster() is None:
-            warm_up(self._ranks())
+        runtime_for(self._controls.cluster()).warm_up(self._ranks())
 
     def _lay_out(self) -> Any:
         self._start = self._button("Start", self.start, button_style="success", icon="play")
@@ -155,7 +154,7 @@ class Lab:
         return button
 
     def _live(self) -> Run | None:
-        return self.run if self.run and self.run._record.facts.live else None
+        return self.run if self.run and self.run._record.info.live else None
 
     def _keep_only(self, count: int) -> None:
         while len(self._runs) > count:
@@ -207,7 +206,8 @@ class Lab:
         """Say what follows from the controls as they stand."""
         self._show_batch()
         self._show_python()
-        ranks, cores = self._ranks(), _cores(self.run, self._controls.cluster())
+        ranks = self._ranks()
+        cores = runtime_for(self._controls.cluster()).cores(self.run._record if self.run else None)
         crowded = (
             f"{ranks} ranks share {cores} cores, so measured times include waiting for a core. "
             "The virtual cluster shows what separate machines would do."
@@ -247,9 +247,9 @@ class Lab:
     def _follow(self, run: Run) -> None:
         """Draw until this run ends or another takes its place. Until there are steps, look often."""
         tasks = {
-            Ration(0.5, 0.05): self._draw,
-            Ration(1.5, 0.015): self._judge,
-            Ration(10, 0.002): lambda: self._snapshot.update(self._plots.image.value),
+            FrameBudget(0.5, 0.05): self._draw,
+            FrameBudget(1.5, 0.015): self._judge,
+            FrameBudget(10, 0.002): lambda: self._snapshot.update(self._plots.image.value),
         }
         ended = False
         while not ended:
@@ -258,12 +258,12 @@ class Lab:
             with self._showing:
                 if self._closed or run is not self.run:
                     return
-                ended, begun = not run._record.facts.live, run._record.count("steps") > 0
+                ended, begun = not run._record.info.live, run._record.count("steps") > 0
                 if ended or not begun:
                     self._show_status()
-                for ration, task in tasks.items():
-                    if ended or (begun and ration.due()):
-                        with ration.spending():
+                for budget, task in tasks.items():
+                    if ended or (begun and budget.due()):
+                        with budget.spending():
                             task()
 
     def _finish_frame(self) -> None:
@@ -291,12 +291,3 @@ class Lab:
         with self._showing:
             run = self._overlays[-1] if self._overlays else None
             self._verdict.show(run, self._is_open(self._verdict.evidence))
-
-
-def _cores(run: Run | None, cluster: Any) -> int | None:
-    """Those of the real cluster, as far as they are known."""
-    if cluster is None:
-        return psutil.cpu_count()
-    if isinstance(cluster, VirtualCluster) or run is None:
-        return None
-    return sum(run._record.facts.cluster.get("cores", {}).values())

@@ -57,7 +57,7 @@ class Plots:
                     during = found
                     self._step.value = found.step
             self._following = None
-            fleeting = not self._pause.value and any(record.facts.live for record in records)
+            fleeting = not self._pause.value and any(record.info.live for record in records)
             kind = "jpeg" if fleeting else "png"
             frame = self._figure.frame(records, during, kind)
             with self.image.hold_sync():

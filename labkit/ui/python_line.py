@@ -6,7 +6,7 @@ from typing import Any
 from labkit.config.cluster import VirtualCluster
 from labkit.config.settings import Config
 from labkit.config.straggler import Straggler
-from labkit.nn.profile import Profile
+from labkit.runs.profile import Profile
 
 
 def python_line(function: str, settings: dict[str, Any], cluster: Any) -> str:

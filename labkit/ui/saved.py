@@ -5,10 +5,10 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from labkit.errors import ConfigError, counted
-from labkit.experiment.compare import compare
-from labkit.experiment.run import Run, load
-from labkit.record.record import Facts
+from labkit.record.record import RunInfo
 from labkit.record.storage import saved_runs
+from labkit.runs.run import Run, load
+from labkit.tools.compare import compare
 
 _MOST_LISTED = 200
 
@@ -28,10 +28,8 @@ class SavedRuns:
 
     def refresh(self) -> None:
         runs, chosen = saved_runs(_MOST_LISTED), self._list.value
-        training = {folder: facts for folder, facts in runs.items() if "kvstore" in facts.settings}
-        self._list.options = [
-            (f"{folder.name}: {_gist(facts)}", folder) for folder, facts in training.items()
-        ]
+        training = {folder: info for folder, info in runs.items() if "kvstore" in info.settings}
+        self._list.options = [(f"{folder.name}: {_gist(info)}", folder) for folder, info in training.items()]
         self._list.value = [folder for folder in chosen if folder in training]
 
     def _chosen(self, least: int) -> list[Run]:
@@ -44,6 +42,6 @@ class SavedRuns:
         self._result.value = compare(*self._chosen(2))._repr_html_()
 
 
-def _gist(facts: Facts) -> str:
-    settings = facts.settings
-    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}, {facts.clock}, {facts.status}"
+def _gist(info: RunInfo) -> str:
+    settings = info.settings
+    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}, {info.clock}, {info.status}"

@@ -4,7 +4,7 @@ from html import escape
 
 import ipywidgets as widgets
 
-from labkit.experiment.run import Run
+from labkit.runs.run import Run
 
 
 class Verdict:

@@ -3,25 +3,25 @@ import json
 import pytest
 
 import labkit
-from labkit.experiment.lessons import _fault
+from labkit.course.lessons import _fault
 
 
 def test_a_mysterys_times_give_the_answer_and_its_facts_do_not():
-    facts, causes = [], set()
+    info, causes = [], set()
     for seed in {str(_fault(seed)[2]): seed for seed in range(100)}.values():  # one for each answer
         run = labkit.mystery(seed)
         diagnosis = run.diagnose()
         assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed)[2]
         causes.add(diagnosis.bottleneck)
-        facts.append(json.loads((run.path / "run.json").read_text())["facts"])
+        info.append(json.loads((run.path / "run.json").read_text())["facts"])
         del (
-            facts[-1]["name"],
-            facts[-1]["created"],
-            facts[-1]["settings"]["name"],
-            facts[-1]["settings"]["seed"],
+            info[-1]["name"],
+            info[-1]["created"],
+            info[-1]["settings"]["name"],
+            info[-1]["settings"]["seed"],
         )
     assert len(causes) == 5
-    assert all(each == facts[0] for each in facts)
+    assert all(each == info[0] for each in info)
     assert "not given" in repr(run)
     assert run.what_if().throughput == pytest.approx(run.throughput, rel=0.15)
 

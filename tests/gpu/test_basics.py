@@ -45,7 +45,7 @@ def test_nccl_runs_with_one_rank(on_gpus):
     results = labkit.spmd(main, workers=1, servers=0, transport="nccl", **on_gpus)
     np.testing.assert_array_equal(results[0], np.full(1000, 3))
     assert carried(results.run) == (4000, 0)
-    assert "+nccl" in results.run._record.facts.transport
+    assert "+nccl" in results.run._record.info.transport
 
 
 def test_one_worker_gives_the_cpus_weights(on_gpus):

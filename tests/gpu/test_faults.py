@@ -93,8 +93,8 @@ def test_with_no_nanny_a_sticky_error_keeps_its_dask_worker_from_gpu_runs():
     with pretend_host(workers=3, cards=3) as client:
         with pytest.raises(labkit.RunError, match=r"Rank 1 failed with .*cudaErrorAssert") as caught:
             labkit.spmd(fail_an_assertion, device="gpu", cluster=client)
-        spoilt = caught.value.run._record.facts.processes["worker"][1]
-        assert spoilt not in labkit.train(cluster=client, **BY_NCCL)._record.facts.processes["worker"]
+        spoilt = caught.value.run._record.info.processes["worker"][1]
+        assert spoilt not in labkit.train(cluster=client, **BY_NCCL)._record.info.processes["worker"]
         with pytest.raises(labkit.RunError, match=f"{spoilt} must be restarted .*cudaErrorAssert"):
             labkit.train(cluster=client, workers=3, steps=3)
         assert labkit.train(cluster=client, workers=3, steps=3, device="cpu").status == "finished"
@@ -114,6 +114,6 @@ def test_a_sticky_error_has_its_dask_worker_restarted(with_nannies):
     before = client_of(with_nannies).run(os.getpid)
     with pytest.raises(labkit.RunError, match=r"Rank 1 failed with .*(?i:assert)") as caught:
         labkit.spmd(fail_an_assertion, **with_nannies)
-    spoilt = caught.value.run._record.facts.processes["worker"][1]
+    spoilt = caught.value.run._record.info.processes["worker"][1]
     assert labkit.train(steps=3, **with_nannies).status == "finished"
     assert before[spoilt] not in client_of(with_nannies).run(os.getpid, on_error="ignore").values()

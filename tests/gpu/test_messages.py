@@ -74,9 +74,9 @@ def test_every_collective_in_every_dtype_by_nccl_with_one_rank(on_gpus):
 def test_every_collective_in_every_dtype(on_gpus, workers):
     run = check_collectives(workers, **on_gpus)
     by_nccl, staged = carried(run)
-    facts = run._record.facts
-    one_each = len(set(map(tuple, facts.cluster["gpus"]))) == workers
-    assert (by_nccl > 0, staged == 0, "+nccl" in facts.transport) == (one_each,) * 3
+    info = run._record.info
+    one_each = len(set(map(tuple, info.cluster["gpus"]))) == workers
+    assert (by_nccl > 0, staged == 0, "+nccl" in info.transport) == (one_each,) * 3
 
 
 @pytest.mark.parametrize(("workers", "transport"), [(1, "nccl"), (3, "auto")])

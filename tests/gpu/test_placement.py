@@ -12,13 +12,13 @@ from helpers import more_steps, until
 
 import labkit
 from labkit import cli
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.runtime.dask.cards import Cards
 from labkit.runtime.dask.homes import choose
 
 
 def cards_of(run):
-    return {bus_id for bus_id, _ in run._record.facts.cluster["gpus"]}
+    return {bus_id for bus_id, _ in run._record.info.cluster["gpus"]}
 
 
 def test_two_runs_at_once_take_different_gpus():
@@ -51,7 +51,7 @@ def test_nccl_is_refused_where_workers_must_share(stand_ins):
 
 
 def test_servers_do_not_use_up_gpu_workers(stand_ins):
-    processes = labkit.train(cluster=stand_ins, steps=1)._record.facts.processes
+    processes = labkit.train(cluster=stand_ins, steps=1)._record.info.processes
     assert set(processes["server"]) < set(processes["worker"])
 
 
@@ -87,7 +87,7 @@ def test_an_adaptive_cluster_grows_for_a_run_and_shrinks_after_it():
     with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
         cluster.adapt(minimum=0, maximum=4, interval="200ms")
         run = labkit.train(cluster=client, kvstore="allreduce", workers=3, steps=200, device="cpu")
-        assert len(set(run._record.facts.processes["worker"])) == 3
+        assert len(set(run._record.info.processes["worker"])) == 3
         until(lambda: not client.nthreads())
 
 

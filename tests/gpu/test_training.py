@@ -5,7 +5,7 @@ from cards import carried, error_in_update
 from helpers import distance
 
 import labkit
-from labkit.kvstore.compressors import COMPRESSORS
+from labkit.compression.compressors import COMPRESSORS
 from labkit.kvstore.registry import STORES
 from labkit.optimizer import OPTIMIZERS
 

@@ -194,7 +194,7 @@ def test_a_rank_killed_at_an_awkward_moment(role, rank, moment):
         process_of(run, role, rank).kill()
     else:
         run = labkit.launch(checkpoint_every=60, steps=200, stragglers=slow)
-        name = until(lambda: run._record.facts.processes)[role][rank]
+        name = until(lambda: run._record.info.processes)[role][rank]
         embedded().client.run(sabotage, None, workers=[name])
         until(lambda: len(run.steps) >= 2 * 150 or run.error)
     with pytest.raises(labkit.RunError) as caught:

@@ -26,7 +26,7 @@ def cluster():
 
 def test_an_address_works_and_servers_share_when_no_dask_worker_is_spare(cluster):
     run = labkit.train(cluster=cluster.address, workers=3, servers=2, steps=10)
-    processes = run._record.facts.processes
+    processes = run._record.info.processes
     assert [name in processes["worker"] for name in processes["server"]] == [False, True]
     assert distance(run, labkit.train(workers=3, steps=10)) == 0
 
@@ -86,7 +86,7 @@ def test_a_paused_dask_worker_is_passed_over(cluster):
             labkit.train(cluster=cluster.client, workers=4, queue_timeout=0)
     finally:
         cluster.client.run(set_status, "running", workers=[paused])
-    assert paused not in str(run._record.facts.processes)
+    assert paused not in str(run._record.info.processes)
     assert_clean(cluster.client)
 
 

@@ -34,7 +34,7 @@ class Delayed(labkit.Strategy):
 def test_a_resumed_run_continues_bit_for_bit(settings):
     settings = {"workers": 3, "servers": 2, "bucket_mb": 0, **settings}
     whole, first = labkit.train(steps=40, **settings), labkit.train(steps=19, **settings)
-    again = {"kvstore": Delayed()} if "kvstore" in first._record.facts.described else {}
+    again = {"kvstore": Delayed()} if "kvstore" in first._record.info.described else {}
     rest = labkit.train(resume=first.path, steps=40, **again)
     assert distance(rest, whole) == 0
     columns = ["rank", "step", "epoch", "samples", "loss", "lr"]

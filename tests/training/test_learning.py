@@ -9,8 +9,8 @@ import pytest
 from helpers import VIRTUAL
 
 import labkit
+from labkit.compression.compressors import COMPRESSORS
 from labkit.data.sources import load_dataset
-from labkit.kvstore.compressors import COMPRESSORS
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 

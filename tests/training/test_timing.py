@@ -5,7 +5,7 @@ import pytest
 from helpers import VIRTUAL, more_steps, seconds_in
 
 import labkit
-from labkit.kvstore.compressors import COMPRESSORS
+from labkit.compression.compressors import COMPRESSORS
 
 VGG = {
     "model": labkit.Profile("vgg16"),

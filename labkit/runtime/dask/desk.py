@@ -18,7 +18,7 @@ from distributed import Worker, get_worker
 from distributed.comm.addressing import get_address_host
 
 from labkit import __version__
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.runtime.dask.arena import sharing_domain
 from labkit.runtime.dask.cards import NO_CUPY, Cards, Claim, claims, find_cards, has_cupy
 from labkit.runtime.dask.endpoint import Contact

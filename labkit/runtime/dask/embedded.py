@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 from distributed import Client
 
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError, RunError
 from labkit.runtime.dask.arena import sharing_domain
 from labkit.runtime.dask.cards import find_cards

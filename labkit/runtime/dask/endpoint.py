@@ -214,7 +214,7 @@ class SocketEndpoint(Endpoint):
         self._lanes.clear()
         self._spawned.clear()
         self._links.clear()
-        self.stores.clear()
+        self.resources.clear()
 
     def _check_running(self) -> None:
         if self.waits.aborted.is_set():

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import RunError
 from labkit.runtime.dask.cards import NO_CUPY
 from labkit.runtime.dask.desk import Survey

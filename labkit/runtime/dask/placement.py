@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from labkit import __version__
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import RunError
-from labkit.record.record import Facts, Record
+from labkit.record.record import Record, RunInfo
 from labkit.runtime.dask import desk
 from labkit.runtime.dask.calls import TICK, Calls, patiently, succeeded
 from labkit.runtime.dask.endpoint import Contact
@@ -65,14 +65,14 @@ def reserve(
                 on_gpus = wants_gpus(deployment, surveys, silent)
                 homes = None if on_gpus is None else choose(deployment, free, on_gpus, grow is not None)
                 if homes and (placement := (yield from _book(calls, job, record, free, homes))):
-                    record.facts.note = ""
+                    record.info.note = ""
                     return placement
                 if grow:
                     grow(len(surveys) - len(free) + needed)
                 what = f"{needed} Dask workers" + " with GPUs" * bool(on_gpus)
                 offer = _count(surveys, silent, on_gpus)
                 need = f"{what}: it is first in the queue, and the cluster has {offer}"
-            record.facts.note = f"starting {needed} local Dask workers" if grow else f"waiting for {need}"
+            record.info.note = f"starting {needed} local Dask workers" if grow else f"waiting for {need}"
             if time.monotonic() > deadline:
                 raise RunError(
                     f"After queue_timeout={deployment.queue_timeout:g} s the run still needs {need}."
@@ -109,7 +109,7 @@ def _find_gpus(
     calls: Calls, names: list[str], record: Record, timeout: float
 ) -> Generator[None, None, float]:
     """Have these Dask workers import CuPy, and return the seconds that it took."""
-    record.facts.note = "looking for GPUs"
+    record.info.note = "looking for GPUs"
     began, patience = time.monotonic(), max(timeout, _IMPORT_TIME)
     asked = {name: calls.on(name, desk.labkit_find_gpus) for name in names}
     yield from patiently(asked.values(), patience)
@@ -192,28 +192,28 @@ def _book(
         )
         for a, home in enumerate(homes)
     ]
-    _describe(record.facts, job, chosen, free, domains)
+    _describe(record.info, job, chosen, free, domains)
     lacking = [home for home in homes[: deployment.workers] if job.data_token and not asked[home].result()[1]]
     return Placement(run_id, seats, contacts, lacking)
 
 
 def _describe(
-    facts: Facts, job: Job, chosen: Homes, free: dict[str, desk.Survey], domains: list[str | None]
+    info: RunInfo, job: Job, chosen: Homes, free: dict[str, desk.Survey], domains: list[str | None]
 ) -> None:
     homes, n = chosen.names, job.deployment.workers
     ips, one_domain = [free[home].ip for home in homes], len(set(domains)) == 1 and None not in domains
     some_share = any(domain and domains.count(domain) > 1 for domain in domains)
-    facts.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
-    facts.transport += "+tls" * (homes[0].startswith("tls") and not one_domain)
-    facts.hosts = {"worker": ips[:n], "server": ips[n:]}
-    facts.processes = {"worker": homes[:n], "server": homes[n:]}
-    facts.cluster = {"cores": {free[home].ip: free[home].cores for home in homes}}
+    info.transport = "shm" if one_domain else "shm+tcp" if some_share else "tcp"
+    info.transport += "+tls" * (homes[0].startswith("tls") and not one_domain)
+    info.hosts = {"worker": ips[:n], "server": ips[n:]}
+    info.processes = {"worker": homes[:n], "server": homes[n:]}
+    info.cluster = {"cores": {free[home].ip: free[home].cores for home in homes}}
     gpus = [(free[home], bus_id) for home, bus_id in zip(homes, chosen.gpus, strict=False)]
-    facts.cluster["gpus"] = [(bus_id, survey.cards.names[bus_id]) for survey, bus_id in gpus]
+    info.cluster["gpus"] = [(bus_id, survey.cards.names[bus_id]) for survey, bus_id in gpus]
     if any(survey.claims[bus_id] for survey, bus_id in gpus):
-        facts.cluster["sharing"] = "shared with another run"
+        info.cluster["sharing"] = "shared with another run"
     elif len({(survey.ip, bus_id) for survey, bus_id in gpus}) < len(gpus):
-        facts.cluster["sharing"] = "shared among its workers"
+        info.cluster["sharing"] = "shared among its workers"
 
 
 def _check_memory(job: Job, homes: list[str], free: dict[str, desk.Survey]) -> None:

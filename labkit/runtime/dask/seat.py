@@ -17,9 +17,10 @@ from typing import Any
 import cloudpickle
 from threadpoolctl import threadpool_limits
 
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import Aborted
-from labkit.record.events import Batch, Recorder
+from labkit.record.events import EventBatch, Recorder
+from labkit.record.tables import UsageRow
 from labkit.runtime.dask.endpoint import Contact, SocketEndpoint
 from labkit.runtime.dask.links import Tls
 from labkit.runtime.dask.recovery import Recovery
@@ -65,7 +66,7 @@ class RankState:
 
 @dataclass
 class Report:
-    batch: Batch
+    batch: EventBatch
     time: float  # on the run's clock
     active: bool  # something has happened since the last report
     ranks: dict[int, RankState]
@@ -144,7 +145,8 @@ class Seat:
         failure, finished = self._failure, self._finished.copy()  # before the rows that led up to them
         if self._begun:
             usage = self._meter.sample()
-            self.recorder.rows["usage"].extend((each.role, each.rank, now, *usage) for each in self.endpoints)
+            for each in self.endpoints:
+                self.recorder.add(UsageRow(each.role, each.rank, now, *usage))
         batch = self.recorder.drain()
         progress = sum(endpoint.progress for endpoint in self.endpoints)
         active, self._progress = bool(batch.tables.keys() - {"usage"}) or progress != self._progress, progress

@@ -32,7 +32,7 @@ def execute(job: Job, record: Record, cluster: Any) -> Execution:
     """`cluster` is a Dask client, a cluster object, a scheduler's address, or None for the embedded one."""
     grow = None
     if cluster is None:
-        record.facts.note = "starting the local Dask cluster"
+        record.info.note = "starting the local Dask cluster"
         local = embedded()
         cluster, grow = local.client, local.grow_to
     with connected(cluster) as client:
@@ -96,7 +96,7 @@ class _Supervisor:
             for name in placement.lacking_data
         ]
         while futures.wait(sending, TICK).not_done:
-            self._record.facts.note = "sending the data"
+            self._record.info.note = "sending the data"
             self._last_activity = time.monotonic()
             yield from self._watch()
         for name, call in zip(placement.lacking_data, sending, strict=True):
@@ -107,10 +107,10 @@ class _Supervisor:
         for number, name in enumerate(placement.seats):
             key = f"labkit-{placement.run_id}-{number}"
             self._tasks[name] = self._calls.client.submit(task, key=key, workers=[name], priority=1000)
-        self._record.facts.status, self._record.facts.note = "running", ""
+        self._record.info.status, self._record.info.note = "running", ""
         while len(self._finished()) < len(placement.contacts):
             yield from self._watch()
-        homes = self._record.facts.processes["worker"]
+        homes = self._record.info.processes["worker"]
         while not all(self._tasks[name].done() for name in homes):
             self._last_activity = time.monotonic()
             yield from self._watch(0.005)
@@ -174,8 +174,8 @@ class _Supervisor:
 
     def _take_rows(self, report: Report) -> None:
         self._record.add(report.batch)
-        first, *others = self._record.facts.transport.split("+")  # a library is named once it has been used
-        self._record.facts.transport = "+".join(
+        first, *others = self._record.info.transport.split("+")  # a library is named once it has been used
+        self._record.info.transport = "+".join(
             [first, *sorted({*others, *report.carriers}, key=_CARRIERS.index)]
         )
         if report.batch.output:

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from labkit.comm.endpoint import Endpoint, Handle, Parcel
 from labkit.comm.work import current_lane
-from labkit.device import Array, Cost, Shape
+from labkit.device import Array, Cost, Phantom, Shape
 from labkit.runtime.failure import LANE, MESSAGE, RECEIPT
 from labkit.runtime.mailbox import Mailbox
 from labkit.runtime.virtual.simulator import Promise
@@ -41,6 +41,11 @@ class VirtualEndpoint(Endpoint):
 
     def empty(self, shape: Shape, dtype: DTypeLike, host: bool = False) -> Array:
         return np.empty(shape, dtype)
+
+    on_greenlet = True
+
+    def placeholder(self, size: int, dtype: DTypeLike) -> Array:
+        return Phantom(size, dtype)
 
     def post(self, x: Array, to: int, space: str, header: bytes, priority: float) -> Handle:
         simulator = self._simulator

@@ -6,7 +6,7 @@ import numpy as np
 
 from labkit.config import presets, units
 from labkit.config.cluster import VirtualCluster
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError
 
 

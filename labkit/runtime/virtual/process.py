@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from labkit.config.cluster import VirtualCluster
-from labkit.config.settings import to_plain
+from labkit.config.plain import to_plain
 from labkit.errors import RunError
 from labkit.record.record import Record
 from labkit.runtime.failure import blame, deadlock
@@ -23,10 +23,10 @@ from labkit.runtime.virtual.hardware import hosts_of
 
 
 def execute(job: Job, record: Record, cluster: VirtualCluster) -> Execution:
-    workers, facts = job.deployment.workers, record.facts
+    workers, info = job.deployment.workers, record.info
     hosts = [f"host{number}" for number in hosts_of(cluster, job.deployment)]
-    facts.hosts = {"worker": hosts[:workers], "server": hosts[workers:]}
-    facts.transport, facts.cluster, facts.status = "virtual", to_plain(cluster), "running"
+    info.hosts = {"worker": hosts[:workers], "server": hosts[workers:]}
+    info.transport, info.cluster, info.status = "virtual", to_plain(cluster), "running"
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
             helper_command("labkit.runtime.virtual.child"), stderr=log, **helper_options()

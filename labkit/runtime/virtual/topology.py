@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from labkit.config.cluster import VirtualCluster
-from labkit.config.settings import Deployment
+from labkit.config.deployment import Deployment
 from labkit.runtime.virtual.flows import Flows, Pipe
 from labkit.runtime.virtual.hardware import Hardware, hosts_of
 from labkit.runtime.virtual.simulator import Simulator

@@ -1,0 +1,1 @@
+"""Making gradients smaller on the wire, and summing them in that form."""

@@ -1,0 +1,36 @@
+"""Settings as data that JSON can hold."""
+
+from numbers import Real
+from pathlib import PurePath
+from typing import Any
+
+from labkit.config.validated import Validated
+
+_LONGEST = 4096  # items of a list that is saved as it is
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return len(value) <= _LONGEST and all(
+            map(_is_plain, value.values() if isinstance(value, dict) else value)
+        )
+    return value is None or isinstance(value, str | Real | PurePath | Validated)
+
+
+def to_plain(value: Any) -> Any:
+    """`value` as JSON can hold it, described in words if need be."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Validated):
+        return {name: to_plain(item) for name, item in value}
+    if isinstance(value, dict):
+        return {str(name): to_plain(item) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_plain(item) for item in value] if len(value) <= _LONGEST else f"<{len(value)} items>"
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "shape"):
+        return value.item() if value.shape == () else f"<array of shape {tuple(value.shape)}>"
+    if hasattr(value, "__name__"):
+        return value.__name__
+    return type(value).__name__ if " object at 0x" in (text := repr(value)) else text

@@ -1,0 +1,1 @@
+"""What the course's notebooks need: exercises and mystery runs."""

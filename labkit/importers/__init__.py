@@ -1,0 +1,5 @@
+"""Records made from other programs' files: PyTorch traces, MXNet profiles and Speedometer logs."""
+
+from labkit.importers.reader import read_outside
+
+__all__ = ["read_outside"]

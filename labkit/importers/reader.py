@@ -1,0 +1,115 @@
+"""Tells files apart by their content, and makes one record of a folder of them."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from labkit.errors import DataError, counted
+from labkit.importers import mxnet, pytorch
+from labkit.importers.chrome import is_trace, read_trace
+from labkit.importers.files import NothingToRead, read_text
+from labkit.importers.job import Job, Worker, listed, to_record
+from labkit.importers.log_lines import Log, read_log
+from labkit.importers.ranks import join_ranks
+from labkit.importers.speedometer import join_logs
+from labkit.record.record import Record
+from labkit.record.storage import indexes_under
+
+
+def read_outside(path: Path) -> Record:
+    """Read a PyTorch trace, an MXNet profile or a Speedometer log, or a folder with those of one job.
+
+    The record's `info.limits` say what the files cannot tell. Anything else raises `DataError`.
+    """
+    traces: dict[str, list[Worker]] = defaultdict(list)  # by the profiler that wrote them
+    logs: list[Log] = []
+    skipped: dict[str, list[str]] = defaultdict(list)  # by the reason
+    for file in _files(path):
+        try:
+            found = _read_file(file)
+        except NothingToRead as nothing:
+            if file == path:
+                raise DataError(str(nothing)) from None
+            skipped[nothing.reason].append(file.name)
+            continue
+        if isinstance(found, Log):
+            logs.append(found)
+        else:
+            traces[found[0]].append(found[1])
+    notes = [
+        f"Skipped {listed(names)}: {'it' if len(names) == 1 else 'each'} {reason}."
+        for reason, names in skipped.items()
+    ]
+    if len(traces) > 1:
+        kinds = listed(f"{workers[0].path.name} ({source})" for source, workers in traces.items())
+        raise DataError(f"{path} mixes {kinds}. Give each job its own folder.")
+    if not traces and not logs:
+        problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or Speedometer logs."
+        if inside := min(indexes_under(path), default=None):
+            notes = [f"It holds saved runs; name one, such as {inside.parent}."]
+        raise DataError(" ".join([problem, *notes]))
+    job = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
+    job.limits += notes
+    return to_record(job, _name(path))
+
+
+def _files(path: Path) -> list[Path]:
+    """In natural order, so that trace2 comes before trace10."""
+    try:
+        if not path.is_dir():
+            return [path]
+        files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(24), file.name))
+
+
+def _read_file(path: Path) -> Log | tuple[str, Worker]:
+    """A trace is boiled down to its steps before the next is opened, so only the largest must fit memory."""
+    file = read_text(path)
+    if not is_trace(file.text):
+        return read_log(file)
+    trace = read_trace(file, pytorch.WITH_ARGS)
+    del file
+    if pytorch.wrote(trace):
+        source, worker = pytorch.SOURCE, pytorch.read_worker(trace)
+    elif mxnet.wrote(trace):
+        source, worker = mxnet.SOURCE, mxnet.read_worker(trace)
+    elif trace.cut_off:
+        raise NothingToRead(path, "is cut off before its first whole step")
+    else:
+        raise NothingToRead(path, "is a Chrome trace, but has none of PyTorch's or MXNet's operators")
+    if trace.cut_off:
+        read = counted(len(worker.steps), "step")
+        worker.limits.insert(0, f"{path.name} is cut off after {read}, and may lack transfers of those too.")
+    return source, worker
+
+
+def _with_logs(job: Job, logs: list[Log]) -> Job:
+    """Traces give the steps. A log beside them adds the epochs, and perhaps the batch size."""
+    if logs:
+        names = listed(log.path.name for log in logs)
+        try:
+            logged = join_logs(logs)
+        except DataError:
+            job.limits.append(f"Skipped {names}: they seem to be logs of different jobs.")
+        else:
+            job.epochs = logged.epochs
+            job.limits += [limit for log in logs for limit in log.limits]
+            if logged.epochs:
+                job.limits.append(f"Epochs come from {names}, and their times count from the log's start.")
+            if logged.batch_size and not job.batch_size:
+                job.batch_size = logged.batch_size
+                job.limits.append(f"The batch size, {job.batch_size}, is worked out from {names}.")
+            for worker in job.workers.values():
+                worker.world_size = worker.world_size or max(logged.workers) + 1
+    if not any(worker.world_size for worker in job.workers.values()):
+        job.limits.append("The files do not give the number of workers, so higher ranks may be missing.")
+    if not job.batch_size:
+        job.limits.append("The batch size is unknown and taken as 1, so samples/s means steps/s.")
+    return job
+
+
+def _name(path: Path) -> str:
+    name = path.resolve().name
+    return (name if path.is_dir() else re.sub(r"(\.(pt|trace|json|log|txt|out|gz))+$", "", name)) or "job"

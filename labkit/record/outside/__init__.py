@@ -1,5 +1,0 @@
-"""Records made from other programs' files: PyTorch traces, MXNet profiles and Speedometer logs."""
-
-from labkit.record.outside.reader import read_outside
-
-__all__ = ["read_outside"]

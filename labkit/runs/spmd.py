@@ -1,0 +1,74 @@
+"""Running any function on every worker."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from labkit.comm.comm import Comm
+from labkit.compression.compressors import make_compressor
+from labkit.config.deployment import Deployment
+from labkit.errors import ConfigError
+from labkit.kvstore.server import leave, serve
+from labkit.runs.driver import Driver, new_record
+from labkit.runs.run import Run
+from labkit.runs.runtimes import runtime_for
+from labkit.runtime.job import Job, pack_program
+
+
+class Results(list[Any]):
+    """What each worker returned, by rank. `run` has the timeline."""
+
+    run: Run
+
+
+def spmd(
+    function: Callable[[Comm], Any], *, cluster: Any = None, compression: Any = None, **settings: Any
+) -> Results:
+    """Call `function(comm)` on every worker, with `servers` parameter servers beside them, and wait.
+
+    It takes the settings that say who runs where. `compression` gives the servers the code of a
+    `Compressor` of your own, for `set_gradient_compression`.
+    """
+    if not callable(function):
+        raise ConfigError(f"spmd takes a function of one argument, comm; got {function!r:.80}.")
+    if settings.get("transport") != "nccl":  # a function written for NumPy must not be handed CuPy's arrays
+        settings.setdefault("device", "cpu")
+    return run_function(function, Deployment(**settings), cluster, compression)
+
+
+def run_function(
+    function: Callable[[Comm], Any],
+    deployment: Deployment,
+    cluster: Any,
+    compression: Any = None,
+    only_on: tuple[str, ...] = (),
+) -> Results:
+    runtime = runtime_for(cluster)
+    runtime.check(deployment)
+    program = pack_program(
+        partial(_worker, function), partial(serve, compressor=make_compressor(compression))
+    )
+    record = new_record(deployment.name or getattr(function, "__name__", "spmd"), deployment, runtime)
+    results = Results()
+
+    def conclude(values: list[Any]) -> str:
+        results.extend(values)
+        return "finished"
+
+    driver = Driver(Job(deployment, program, only_on=only_on), record, runtime, conclude)
+    results.run = Run(record, deployment, None, driver)
+    try:
+        while not driver.ended.wait(0.2):
+            pass
+    except KeyboardInterrupt:  # a function has no step at which to stop
+        driver.abort()
+        driver.ended.wait()
+        raise
+    results.run.wait()
+    return results
+
+
+def _worker(function: Callable[[Comm], Any], comm: Comm, data: None) -> Any:
+    result = function(comm)
+    leave(comm)
+    return result

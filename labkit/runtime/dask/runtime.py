@@ -1,0 +1,59 @@
+"""The Dask runtime, as the caller sees it."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from labkit.config.deployment import Deployment
+from labkit.errors import ConfigError, RunError
+from labkit.record.record import Record
+from labkit.runtime.dask import supervisor
+from labkit.runtime.dask.embedded import check_local, embedded
+from labkit.runtime.job import Execution, Job
+from labkit.runtime.runtime import Runtime
+
+
+class DaskRuntime(Runtime):
+    """`cluster` is a Dask client, a cluster object, a scheduler's address, or None for the embedded one."""
+
+    clock = "measured"
+    times_flops = False
+
+    def __init__(self, cluster: Any):
+        self._cluster = cluster
+
+    def check(self, deployment: Deployment) -> None:
+        cluster = self._cluster
+        if cluster is None:
+            check_local(deployment)
+        elif not (
+            isinstance(cluster, str) or hasattr(cluster, "scheduler_address") or hasattr(cluster, "submit")
+        ):
+            raise ConfigError(
+                f"cluster={cluster!r:.80} is not valid: it should be a Dask Client or cluster, a scheduler's "
+                "address, or a labkit.VirtualCluster(...)."
+            )
+        elif getattr(cluster, "status", None) == "closed":
+            raise ConfigError("cluster is a Dask Client that has been closed; make a new one.")
+
+    def uses_callers_memory(self, real_weights: bool) -> bool:
+        return self._cluster is None
+
+    def cores(self, latest: Record | None) -> int | None:
+        if self._cluster is None:
+            return psutil.cpu_count()
+        return sum(latest.info.cluster.get("cores", {}).values()) if latest else None
+
+    def warm_up(self, ranks: int) -> None:
+        def start() -> None:
+            with suppress(ConfigError, RunError):  # the launch will say so
+                check_local(Deployment(workers=ranks))
+                embedded().grow_to(ranks)
+
+        if self._cluster is None:
+            threading.Thread(target=start, name="labkit-warm-up", daemon=True).start()
+
+    def execute(self, job: Job, record: Record) -> Execution:
+        return supervisor.execute(job, record, self._cluster)

@@ -1,0 +1,31 @@
+"""What the caller asks of a runtime. There are two, and no caller asks which one it has."""
+
+from abc import ABC, abstractmethod
+
+from labkit.config.deployment import Deployment
+from labkit.record.record import Record
+from labkit.runtime.job import Execution, Job
+
+
+class Runtime(ABC):
+    clock: str  # "measured" or "virtual"
+    times_flops: bool  # it can tell how long work takes from its FLOPs alone
+
+    @abstractmethod
+    def check(self, deployment: Deployment) -> None:
+        """Raise `ConfigError` for what can be known to be impossible before anything starts."""
+
+    @abstractmethod
+    def uses_callers_memory(self, real_weights: bool) -> bool:
+        """Whether the ranks' arrays would take up this machine's memory."""
+
+    @abstractmethod
+    def cores(self, latest: Record | None) -> int | None:
+        """How many cores the ranks share, if that bears on their times and is known, as from a run."""
+
+    @abstractmethod
+    def warm_up(self, ranks: int) -> None:
+        """Get ready for a run in the background, so that its launch is quick."""
+
+    @abstractmethod
+    def execute(self, job: Job, record: Record) -> Execution: ...

@@ -1,0 +1,1 @@
+"""What makes many runs: sweeps, comparisons, benchmarks and checks."""
