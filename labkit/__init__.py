@@ -7,10 +7,12 @@ describes it. The other modules are there to be read, and may change.
 from importlib import import_module
 from typing import Any
 
+from labkit._released import keep_old_names
+
 __version__ = "0.2.0"
 
 # Names are imported on first use, so that a rank never pays for widgets, pandas or matplotlib.
-_HOMES = {
+_DEFINED_IN = {
     "Comm": "comm.comm",
     "Compressor": "compression.compressors",
     "ConfigError": "errors",
@@ -36,14 +38,16 @@ _HOMES = {
 }
 _MODULES = ("kvstore", "nn", "optimizer")
 
-__all__ = [*_HOMES, *_MODULES]
+__all__ = [*_DEFINED_IN, *_MODULES]
+
+keep_old_names()
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"labkit.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"labkit.{_HOMES[name]}"), name)
+    if name in _DEFINED_IN:
+        return getattr(import_module(f"labkit.{_DEFINED_IN[name]}"), name)
     raise AttributeError(f"module 'labkit' has no attribute {name!r}")
 
 

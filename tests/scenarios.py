@@ -3,21 +3,17 @@
 import dataclasses
 import random
 import sys
-from functools import partial
 
 import labkit
 from labkit.analysis import summary
 from labkit.analysis.steady import SteadyState
 from labkit.analysis.verdict import verdict
 from labkit.kvstore.registry import STORES
-from labkit.kvstore.server import serve
-from labkit.runs.driver import deployment_of, new_record
 from labkit.runs.plan import make_plan
 from labkit.runs.runtimes import runtime_for
-from labkit.runtime.job import Job, pack_program
+from labkit.runs.starting import job_for, record_for
 from labkit.runtime.virtual.hardware import hosts_of
 from labkit.runtime.virtual.simulation import Simulation
-from labkit.training import loop
 
 CAUSES = ["healthy"] * 3 + ["straggler"] * 4 + ["slow host", "input", "network", "server work", "server link"]
 FAST = {"bandwidth": "4000 Gbit/s", "server_bandwidth": "4000 GB/s", "network": "infiniband"}
@@ -25,19 +21,17 @@ FAST = {"bandwidth": "4000 Gbit/s", "server_bandwidth": "4000 GB/s", "network": 
 
 def record_of(settings, cluster):
     """A training run in this process. Its record holds nothing of what was planted."""
-    config = make_plan(settings, runtime_for(cluster)).config
-    program = pack_program(partial(loop.train, config, None), serve)
-    simulation, stdout = Simulation(Job(deployment_of(config), program), cluster), sys.stdout
+    runtime = runtime_for(cluster)
+    plan = make_plan(settings, runtime)
+    config = plan.config
+    simulation, stdout = Simulation(job_for(plan), cluster), sys.stdout
     while simulation.advance():
         pass
     sys.stdout = stdout
     assert simulation.failure is None
-    record = new_record("scenario", config.changed(stragglers=None), runtime_for(cluster))
-    record.info.waits_for_others = {
-        "dist_async": "never",
-        "dist_ssp": "at times",
-        "local_sgd": "at times",
-    }.get(config.kvstore, "each step")
+    record = record_for(
+        dataclasses.replace(plan, config=config.changed(stragglers=None)), "scenario", runtime
+    )
     hosts = [f"host{number}" for number in hosts_of(cluster, config)]
     record.info.hosts = {"worker": hosts[: config.workers], "server": hosts[config.workers :]}
     record.add(simulation.recorder.drain())

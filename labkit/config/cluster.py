@@ -72,11 +72,12 @@ class VirtualCluster(Validated):
         stale = {"curve"} if changes.keys() & {"bandwidth", "link_efficiency", "latency"} else set()
         if "network" in changes:
             stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost", "unfairness"}
-        return VirtualCluster(**{name: x for name, x in self._given().items() if name not in stale} | changes)
+        kept = {name: value for name, value in self._given().items() if name not in stale}
+        return VirtualCluster(**kept | changes)
 
     @classmethod
     def _from_json(cls, saved: dict[str, Any]) -> "VirtualCluster":
-        """From a run's facts, where the keys of dicts have become text."""
+        """From a saved run, where the keys of dicts have become text."""
         slow: dict[str, Any] = {
             name: {literal_eval(key): x for key, x in saved[name].items()}
             for name in ("slow_hosts", "slow_links")

@@ -1,34 +1,81 @@
-"""Who runs where."""
+"""Who runs where: all that a runtime needs to know, and all that `spmd` takes."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from labkit.config.plain import _is_plain, to_plain
+from labkit.config.about import About, Group
+from labkit.config.plain import is_plain, to_plain
 from labkit.config.straggler import Straggler
-from labkit.config.validated import Count, Index, NonNegative, Positive, Validated
+from labkit.config.validated import Count, Index, NonNegative, Positive
 from labkit.errors import ConfigError
 
 
-class Deployment(Validated):
-    """Who runs where: all that a runtime needs to know, and all that `spmd` takes."""
+class Deployment(Group):
+    title = "Where"
 
-    workers: Count = 2
-    servers: Index = 0
-    colocate: Literal["auto", True, False] = "auto"
-    rank_order: tuple[Index, ...] | None = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    transport: Literal["auto", "shm", "tcp", "nccl", "mpi"] = "auto"
-    timeout: Positive = 60.0
-    queue_timeout: NonNegative = 600.0
-    stragglers: tuple[Straggler, ...] = ()
-    seed: Index = 0
-    name: str | None = Field(default=None, min_length=1, max_length=100)
+    workers: Annotated[Count, About("Each has one GPU or core", affects_speed=True, affects_layout=True)] = 2
+    servers: Annotated[
+        Index,
+        About(
+            "A store without servers ignores it",
+            default="1; 0 for `spmd`",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = 0
+    colocate: Annotated[
+        Literal["auto", True, False],
+        About(
+            "Whether servers share the workers' Dask workers or hosts. By default they do only if there are "
+            "no spare ones",
+            affects_speed=True,
+        ),
+    ] = "auto"
+    rank_order: Annotated[
+        tuple[Index, ...] | None,
+        About("The place that each rank takes", default="in order", affects_speed=True),
+    ] = None
+    device: Annotated[Literal["auto", "cpu", "gpu"], About("Whether workers use [GPUs](gpus.md)")] = "auto"
+    transport: Annotated[
+        Literal["auto", "shm", "tcp", "nccl", "mpi"],
+        About(
+            "Shared memory needs Linux and one host, and MPI its [launcher](clusters.md#launchers). Auto "
+            "uses NCCL and shared memory wherever it can, and the run's summary says what carried the bytes"
+        ),
+    ] = "auto"
+    timeout: Annotated[
+        Positive,
+        About(
+            "Seconds for which a worker may wait while nothing happens anywhere. On a virtual cluster, real "
+            "seconds for which a rank may compute without a call to `Comm`"
+        ),
+    ] = 60.0
+    queue_timeout: Annotated[NonNegative, About("Seconds to wait for Dask workers")] = 600.0
+    stragglers: Annotated[
+        tuple[Straggler, ...],
+        About(
+            '`[labkit.Straggler(rank=0, phase="backward", delay=0.02)]`, or `factor=2`',
+            flag=False,  # its flag may be repeated, so the command adds that itself
+            live=True,
+            affects_speed=True,
+        ),
+    ] = ()
+    seed: Annotated[
+        Index, About("Of the weights, the shuffling, dropout and virtual jitter", affects_speed=True)
+    ] = 0
+    name: Annotated[
+        str | None,
+        Field(min_length=1, max_length=100),
+        About("Of the run and its folder", default="the time and the store"),
+    ] = None
 
     @field_validator("stragglers", mode="before")
     @classmethod
     def _none_one_or_many(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, Straggler | dict) else value
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, Straggler | dict) else value
 
     @model_validator(mode="after")
     def _ranks_exist(self) -> Self:
@@ -52,11 +99,18 @@ class Deployment(Validated):
 
     def described(self) -> list[str]:
         """The settings of which `to_json` keeps only a description."""
-        return [name for name, value in self if not _is_plain(value)]
+        return [name for name, value in self if not is_plain(value)]
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        """Settings as saved. They are not checked again, so that an old run always opens."""
-        settings: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
-        settings["stragglers"] = tuple(Straggler.model_construct(**s) for s in saved["stragglers"])
+        """Settings as saved. They are not checked again, so that a run of any release opens.
+
+        A setting that the run lacks gets its default, and one that this release does not know is left out.
+        """
+        settings: dict[str, Any] = {}
+        for name, value in saved.items():
+            if name == "stragglers":
+                settings[name] = tuple(Straggler.model_construct(**each) for each in value)
+            elif name in cls.model_fields:
+                settings[name] = tuple(value) if isinstance(value, list) else value
         return cls.model_construct(**settings)

@@ -9,11 +9,12 @@ from labkit.config.validated import Validated
 _LONGEST = 4096  # items of a list that is saved as it is
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return len(value) <= _LONGEST and all(
-            map(_is_plain, value.values() if isinstance(value, dict) else value)
-        )
+def is_plain(value: Any) -> bool:
+    """Whether `to_plain` keeps all of `value`."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return len(value) <= _LONGEST and all(is_plain(item) for item in value)
     return value is None or isinstance(value, str | Real | PurePath | Validated)
 
 
@@ -33,4 +34,5 @@ def to_plain(value: Any) -> Any:
         return value.item() if value.shape == () else f"<array of shape {tuple(value.shape)}>"
     if hasattr(value, "__name__"):
         return value.__name__
-    return type(value).__name__ if " object at 0x" in (text := repr(value)) else text
+    text = repr(value)
+    return type(value).__name__ if " object at 0x" in text else text

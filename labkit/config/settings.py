@@ -1,85 +1,31 @@
-"""The settings of a run. docs/settings.md gives the meaning of each.
-
-Names that a higher floor defines (stores, models, optimizers) are checked when the run is planned.
-"""
+"""All the settings of a training run, as one flat set of attributes."""
 
 import math
-from typing import Any, Literal
-
-from pydantic import TypeAdapter, field_validator
+from typing import Any
 
 from labkit.config.deployment import Deployment
-from labkit.config.validated import Count, Fraction, Index, NonNegative, Positive
+from labkit.config.groups import (
+    BatchSettings,
+    DataSettings,
+    DurationSettings,
+    ExchangeSettings,
+    ModelSettings,
+    UpdateSettings,
+)
 from labkit.errors import ConfigError
 
-LIVE_SETTINGS = ("lr", "batch_size", "global_batch_size", "stragglers")
-_LONGEST = 4096  # items of a list that is saved as it is
-_RATE: TypeAdapter[float] = TypeAdapter(NonNegative)
+_BATCH_SIZES = ("batch_size", "global_batch_size")  # either follows from the other
 
 
-class Config(Deployment):
-    """The settings of a training run."""
-
-    model: Any = "mlp"
-    loss: Any = None
-    dataset: Any = "digits"
-    label: str | int | None = None
-    scale_features: bool = True
-    validation: Any = None
-    top_k: Count = 5
-
-    kvstore: Any = "dist_sync"
-    placement: Literal["balanced", "hashed"] = "balanced"
-    max_lag: Index = 2
-    local_steps: Count = 4
-    async_scale: Literal["global", "local"] = "global"
-
-    batch_size: Count = 32
-    global_batch_size: Count = 64
-    accumulate: Count = 1
-
-    optimizer: str = "sgd"
-    lr: Any = 0.03
-    momentum: Fraction = 0.9
-    lamda: NonNegative = 0.04
-    wd: NonNegative = 0.0
-    clip_norm: Positive | None = None
-    lr_epochs: tuple[Positive, ...] = ()
-    lr_factor: Positive = 0.1
-    warmup_epochs: NonNegative = 0.0
-    lr_scaling: Literal["linear", "sqrt"] | None = None
-
-    epochs: Count | None = None
-    steps: Count | None = None
-    max_seconds: Positive | None = None
-
-    checkpoint_every: Count | None = None
-    resume: str | None = None  # the folder of the run that this one continues
-
-    overlap: bool = True
-    priority: bool = False
-    bucket_mb: NonNegative = 25.0
-    algorithm: Any = "auto"
-    compression: Any = None
-    dtype: Literal["float32", "float16"] = "float32"
-
-    @field_validator("lr")
-    @classmethod
-    def _rate_or_function(cls, value: Any) -> Any:
-        try:
-            return value if callable(value) else _RATE.validate_python(value)
-        except ValueError:
-            raise ValueError("it should be a number from 0 up, or a function of the epoch") from None
-
-    @field_validator("lr_epochs", mode="before")
-    @classmethod
-    def _none_one_or_many_epochs(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, int | float) else value
+class Config(
+    Deployment, ExchangeSettings, UpdateSettings, BatchSettings, DurationSettings, DataSettings, ModelSettings
+):
+    """It has no field of its own. `ExchangeSettings.within(config)` and the like give one group of it."""
 
     @classmethod
     def of(cls, **settings: Any) -> "Config":
         """Check the settings, and work out whichever of the local and the global batch was not given."""
-        for name in ("batch_size", "global_batch_size"):
+        for name in _BATCH_SIZES:
             if settings.get(name) is None:
                 settings.pop(name, None)
         config = cls(**settings)
@@ -102,6 +48,16 @@ class Config(Deployment):
     def changed(self, **changes: Any) -> "Config":
         """These settings with some replaced, checked again."""
         settings = dict(self)
-        if changes.keys() & {"batch_size", "global_batch_size"}:
-            del settings["batch_size"], settings["global_batch_size"]
+        if any(name in changes for name in _BATCH_SIZES):
+            for name in _BATCH_SIZES:
+                del settings[name]
         return Config.of(**settings | changes)
+
+
+def check_batch(config: Config, samples: int | None) -> None:
+    """Refuse a global batch that is larger than the training set. A `Profile` has no `samples`."""
+    if samples is not None and config.global_batch_size > samples:
+        raise ConfigError(
+            f"The global batch of {config.global_batch_size} (batch_size={config.batch_size} on each of "
+            f"{config.workers} workers) exceeds the {samples} training samples. Use a smaller batch_size."
+        )

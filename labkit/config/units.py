@@ -5,6 +5,7 @@ import re
 
 _NUMBER = r"\s*(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*"
 _BANDWIDTH = re.compile(_NUMBER + r"([kKMGT]i?)?(bits?/s|bps|b/s|B/s|bytes?/s)\s*")
+_POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _TIME = re.compile(_NUMBER + r"(s|ms|us|\N{MICRO SIGN}s|\N{GREEK SMALL LETTER MU}s|ns)\s*")
 
 
@@ -18,8 +19,10 @@ def bytes_per_second(text: object) -> float:
     if not match or not 0 < float(match[1]) < math.inf:
         raise ValueError('it should be above 0 and have its unit, such as "20 Gbit/s" or "2.5 GB/s"')
     number, prefix, unit = match.groups("")
-    scale = (1024 if prefix.endswith("i") else 1000) ** ("KMGT".index(prefix[0].upper()) + 1 if prefix else 0)
-    return float(number) * scale / (1 if unit.startswith(("B", "byte")) else 8)
+    base = 1024 if prefix.endswith("i") else 1000
+    power = _POWERS[prefix[:1].upper()]
+    per_byte = 1 if unit.startswith(("B", "byte")) else 8
+    return float(number) * base**power / per_byte
 
 
 def seconds(text: object) -> float:

@@ -1,7 +1,7 @@
 """Key-value stores: how workers turn their gradients into common weights.
 
-Read `store` first. Then `client` and `server` are the parameter server, and `strategies` has the stores
-that need none. `api` puts MXNet's calls on top of any of them.
+Read `store` first. The parameter server is `served` on a worker and `server` on a server, and they send each
+other `messages`. `strategies` has the stores that need no server. `api` puts MXNet's calls on any of them.
 """
 
 from labkit.kvstore.api import KVStore, create

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from labkit.comm.channel import check_array, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.compression.compressors import make_compressor
-from labkit.config.settings import Config
+from labkit.config.groups import ExchangeSettings
 from labkit.device import Array, is_contiguous
 from labkit.errors import ConfigError
-from labkit.kvstore.registry import check_pairing, kind_of, name_of
+from labkit.kvstore.registry import check_pairing, name_of, open_store, traits_of
 from labkit.kvstore.states import read_states, write_states
-from labkit.kvstore.store import Options
 from labkit.kvstore.update import Update
 from labkit.optimizer import Optimizer
 
@@ -26,37 +25,43 @@ Key = int | str
 Keys = Key | Sequence[Key]
 
 
+class _Value(NamedTuple):
+    size: int
+    dtype: np.dtype[Any]
+
+
 def create(
     name: Any,
     comm: Comm,
     *,
-    placement: str = "balanced",
+    placement: Literal["balanced", "hashed"] = "balanced",
     max_lag: int = 2,
     local_steps: int = 4,
     algorithm: Any = "auto",
 ) -> "KVStore":
     """Open a store, by name or from a `Strategy`. Every worker opens the same stores, in the same order."""
-    checked = Config.of(placement=placement, max_lag=max_lag, local_steps=local_steps)
-    return KVStore(name, comm, Options(placement, False, checked.max_lag, checked.local_steps, algorithm))
+    settings = ExchangeSettings(
+        kvstore=name, placement=placement, max_lag=max_lag, local_steps=local_steps, algorithm=algorithm
+    )
+    return KVStore(comm, settings)
 
 
 class KVStore:
-    """Keys are ints or strings. Each call takes one with its array, or a list of each."""
+    """Made by `create`. Keys are ints or strings. Each call takes one with its array, or a list of each."""
 
-    def __init__(self, name: Any, comm: Comm, options: Options):
-        kind = kind_of(name)
-        check_pairing(name, None, options.algorithm)
-        if kind.servers and not comm.servers:
-            raise ConfigError(f"{name} needs servers; give spmd servers=1 or more.")
-        if kind.servers and (comm.size, comm.rank) != (context_of(comm).workers, context_of(comm).address):
-            raise ConfigError(f"{name} serves all workers, so open it on the whole comm and not on a group.")
-        self.type = name_of(name)
-        self.rank, self.num_workers = comm.rank, comm.size
-        self._name, self._algorithm, self._comm = name, options.algorithm, comm
-        self._store = kind.open(comm, options)
+    def __init__(self, comm: Comm, settings: ExchangeSettings):
+        check_pairing(settings)
+        self.type = name_of(settings.kvstore)
+        self.rank = comm.rank
+        self.num_workers = comm.size
+        if traits_of(settings.kvstore).has_servers:
+            _check_reaches_servers(self.type, comm)
+        self._comm = comm
+        self._settings = settings
+        self._store = open_store(comm, settings)
         self._barriers = comm.group(range(comm.size), f"barriers of {self._store.tag}")
         self._optimizer: Optimizer | None = None
-        self._values: dict[str, tuple[int, np.dtype[Any]]] = {}  # each key's size and dtype
+        self._values: dict[str, _Value] = {}  # by key
         self._pushes: Counter[str] = Counter()
 
     def init(self, key: Keys, value: Any, barrier: bool = True) -> None:
@@ -66,7 +71,7 @@ class KVStore:
                 raise ValueError(f"Key {name} has been initialised already; to change it, push.")
             if self._store.compressor and first.dtype != np.float32:
                 raise ValueError(f"Compression works on float32, and key {name} is {first.dtype}.")
-            self._values[name] = first.size, first.dtype
+            self._values[name] = _Value(first.size, first.dtype)
             self._store.init(name, self._summed([first]), [first.shape or (1,)], barrier)
 
     def push(self, key: Keys, value: Any, priority: float = 0) -> None:
@@ -109,7 +114,7 @@ class KVStore:
         if self._values:
             raise ValueError("Call set_gradient_compression before the first init.")
         compressor = make_compressor(compression)
-        check_pairing(self._name, compressor, self._algorithm)
+        check_pairing(self._settings.model_copy(update={"compression": compressor}))
         self._store.compressor = compressor
 
     def barrier(self) -> None:
@@ -128,16 +133,22 @@ class KVStore:
     def load_optimizer_states(self, path: str | os.PathLike[str]) -> None:
         """Every worker calls it, after `init`. Rank 0 reads the file, which may be from another store."""
         self.barrier()
-        content = np.frombuffer(Path(path).read_bytes() if self.rank == 0 else b"", "uint8")
-        self._barriers.broadcast(length := np.array([content.size]))
-        self._barriers.broadcast(content := np.resize(content, length[0]))
-        sizes = {name: size for name, (size, _) in self._values.items()}
-        states, self._pushes = read_states(Path(path), content.tobytes(), sizes)
+        content = self._from_rank_0(Path(path).read_bytes() if self.rank == 0 else b"")
+        sizes = {name: value.size for name, value in self._values.items()}
+        states, self._pushes = read_states(Path(path), content, sizes)
         for name in sorted(states):
             self._store.restore_optimizer_state(name, states[name])
         self._barriers.barrier()
 
+    def _from_rank_0(self, content: bytes) -> bytes:
+        length = np.array([len(content)])
+        self._barriers.broadcast(length)
+        array = np.resize(np.frombuffer(content, "uint8"), length[0])
+        self._barriers.broadcast(array)
+        return array.tobytes()
+
     def _start(self, key: Keys, value: Any, out: Any, priority: float, copy: bool = False) -> Handle:
+        """Start a push of `value`, a pull into `out`, or both. With `copy`, `value` is not lent."""
         if value is None and out is None:
             raise TypeError("Expected an array, not None.")
         pushes = [] if value is None else list(_by_key(key, value))
@@ -146,21 +157,21 @@ class KVStore:
             self._check(name, arrays)
         for name, _ in pushes:
             self._check_optimizer(name)
+
+        would_be_spoilt = self._store.overwrites_grads and out is not value
+        may_lend = not (copy or would_be_spoilt)
         handle = _Exchanges(self._comm)
         for position, (name, _) in enumerate(pushes or pulls):
-            grads, into, update = None, None, Update()
-            if pushes:
-                arrays, update = pushes[position][1], self._next_update(name)
-                spoilt = self._store.overwrites_grads and out is not value
-                lend = len(arrays) == 1 and not (copy or spoilt) and is_contiguous(arrays[0])
-                grads = arrays[0].reshape(-1) if lend else self._summed(arrays)
-            if pulls:
-                first, *others = pulls[position][1]
-                direct = is_contiguous(first)
-                into = first.reshape(-1) if direct else self._comm.empty_like(first, first.size)
-                handle.copies += [(into, target) for target in (others if direct else (first, *others))]
+            update = self._next_update(name) if pushes else Update()
+            grads = self._to_push(pushes[position].arrays, may_lend) if pushes else None
+            into = handle.destination(pulls[position].arrays) if pulls else None
             handle.parts.append(self._store.exchange(name, grads, into, update, priority))
         return handle
+
+    def _to_push(self, arrays: list[Array], may_lend: bool) -> Array:
+        if may_lend and len(arrays) == 1 and is_contiguous(arrays[0]):
+            return arrays[0].reshape(-1)
+        return self._summed(arrays)
 
     def _check(self, name: str, arrays: list[Array]) -> None:
         if name not in self._values:
@@ -176,18 +187,20 @@ class KVStore:
                 f"{self.type} applies each push on its own, so it needs an optimizer: "
                 "call kv.set_optimizer(labkit.optimizer.create('sgd', ...)) before pushing."
             )
-        if self._optimizer and self._values[name][1].kind != "f":
+        if self._optimizer and self._values[name].dtype.kind != "f":
             raise ValueError(
-                f"An optimizer needs floating-point values; key {name} is {self._values[name][1]}."
+                f"An optimizer needs floating-point values; key {name} is {self._values[name].dtype}."
             )
 
     def _next_update(self, name: str) -> Update:
         """A schedule counts this worker's pushes, and so runs at the same pace in every store."""
-        step, optimizer = self._pushes[name], self._optimizer
+        step = self._pushes[name]
         self._pushes[name] += 1
+        optimizer = self._optimizer
         if optimizer:
-            schedule: Callable[[int], float] = optimizer.lr_scheduler or (lambda update: 1.0)
-            rate = optimizer.learning_rate * schedule(step + 1)
+            rate = optimizer.learning_rate
+            if optimizer.lr_scheduler:
+                rate *= optimizer.lr_scheduler(step + 1)
             optimizer = replace(optimizer, learning_rate=float(rate), lr_scheduler=None)
         return Update(optimizer, step)
 
@@ -204,8 +217,19 @@ class _Exchanges:
 
     def __init__(self, comm: Comm):
         self.parts: list[Handle] = []
-        self.copies: list[tuple[Array, Array]] = []  # from what the store fills, to the caller's other arrays
+        self._copies: list[tuple[Array, Array]] = []  # from what the store fills, to the caller's arrays
         self._comm = comm
+
+    def destination(self, targets: list[Array]) -> Array:
+        """A flat array for the store to fill. By the end of `wait`, each target has its values."""
+        first, *others = targets
+        if is_contiguous(first):
+            filled = first.reshape(-1)
+            self._copies += [(filled, target) for target in others]
+        else:
+            filled = self._comm.empty_like(first, first.size)
+            self._copies += [(filled, target) for target in targets]
+        return filled
 
     @property
     def done(self) -> bool:
@@ -215,21 +239,35 @@ class _Exchanges:
         with self._comm.work("wait"):
             for part in self.parts:
                 part.wait()
-        while self.copies:
-            filled, target = self.copies.pop()
+        while self._copies:
+            filled, target = self._copies.pop()
             target[...] = filled.reshape(target.shape)
 
 
-def _by_key(key: Keys, value: Any) -> Iterator[tuple[str, list[Array]]]:
-    """Each key as a string, with its array or arrays as a list."""
-    keys: Sequence[Any] = key if isinstance(key, list | tuple | range) else [key]
-    values = value if keys is key else [value]
+def _check_reaches_servers(name: str, comm: Comm) -> None:
+    if not comm.servers:
+        raise ConfigError(f"{name} needs servers; give spmd servers=1 or more.")
+    context = context_of(comm)
+    if comm.size != context.workers or comm.rank != context.address:
+        raise ConfigError(f"{name} serves all workers, so open it on the whole comm and not on a group.")
+
+
+class _Keyed(NamedTuple):
+    name: str  # the key as a string, in which 3 and "3" still differ
+    arrays: list[Array]
+
+
+def _by_key(key: Keys, value: Any) -> Iterator[_Keyed]:
+    """A call takes a key or a list of keys, and for each an array or a list of arrays."""
+    many = isinstance(key, list | tuple | range)
+    keys: Any = key if many else [key]
+    values = value if many else [value]
     if not isinstance(values, list | tuple) or len(values) != len(keys):
         raise ValueError(f"A list of {len(keys)} keys needs a list of as many arrays.")
-    for each, arrays in zip(keys, values, strict=True):
+    for each, given in zip(keys, values, strict=True):
         if isinstance(each, bool) or not isinstance(each, int | np.integer | str):
             raise TypeError(f"A key is an int or a string, not {each!r}.")
-        arrays = list(arrays) if isinstance(arrays, list | tuple) and arrays else [arrays]
+        arrays = list(given) if isinstance(given, list | tuple) and given else [given]
         for array in arrays:
             check_array(array)
-        yield (repr(each) if isinstance(each, str) else str(each)), arrays
+        yield _Keyed(repr(each) if isinstance(each, str) else str(each), arrays)

@@ -12,25 +12,35 @@ from labkit.comm.allreduce import host_groups
 from labkit.comm.collectives import tree_broadcast
 from labkit.comm.comm import Comm, about, collective
 from labkit.comm.endpoint import Handle, Relayed
+from labkit.config.groups import ExchangeSettings
 from labkit.device import Array, Shape
-from labkit.kvstore.client import ServerStore
-from labkit.kvstore.store import Options, Outcome
+from labkit.kvstore.served import ServerStore
+from labkit.kvstore.store import Outcome
+from labkit.kvstore.traits import built_in
 from labkit.kvstore.update import Update
 
 
+@built_in("dist_device_sync")
 class HostStore(ServerStore):
-    """Gradients go up on one lane and weights come down on another, so buckets overlap both ways."""
+    """Each host's first worker is its leader, which alone pushes to the servers.
+
+    Gradients go up on one lane and weights come down on another, so buckets overlap both ways.
+    """
 
     overwrites_grads = True
 
-    def __init__(self, comm: Comm, options: Options):
-        super().__init__(comm, options, max_lag=None)
-        neighbours, self.pushers = host_groups(comm)
-        self._up, self._down = (self.comm.group(neighbours, lane) for lane in ("up", "down"))
-        self._last: dict[str, Handle] = {}  # on each lane
+    def __init__(self, comm: Comm, settings: ExchangeSettings):
+        super().__init__(comm, settings)
+        neighbours, leaders = host_groups(comm)
+        self.pushers = leaders
+        self._up = self.comm.group(neighbours, "up")
+        self._down = self.comm.group(neighbours, "down")
+        self._is_leader = self._up.rank == 0
+        self._last_up: Handle | None = None
+        self._last_down: Handle | None = None
 
     def begin(self, key: str, weights: Array, shapes: Sequence[Shape]) -> None:
-        if self._down.rank == 0:
+        if self._is_leader:
             super().begin(key, weights, shapes)
         else:
             self.init(key, weights, shapes, barrier=False)
@@ -39,46 +49,52 @@ class HostStore(ServerStore):
     def exchange(
         self, key: str, grads: Array | None, out: Array | None, update: Update, priority: float = 0
     ) -> Handle:
-        self.pushed[key] += grads is not None
-        after, leader = self.pushed[key], self._up.rank == 0
+        if grads is not None:
+            self.pushed[key] += 1
+        after = self.pushed[key]
 
-        def send() -> Handle | None:
+        def go_up() -> Handle | None:
             if grads is not None:
-                self._sum_within_host(key, grads, update, ", then pull" if out is not None else "")
+                self._sum_within_host(key, grads, update, then_pull=out is not None)
             # A pull on its own is no collective, so each worker asks the servers itself.
-            return self.request(key, grads, out, update, priority, after) if leader or grads is None else None
+            if self._is_leader or grads is None:
+                return self.send(key, grads, out, update, priority, after)
+            return None
 
-        def share() -> Outcome:
-            outcome = Relayed(sent, Outcome()).wait()
-            with collective(about(self._down, key), "broadcast", out) as host:
-                native.broadcast(host, out)
-                if update.may_overflow:
-                    tree_broadcast(host, flag := np.array([outcome.overflowed]))
-                    outcome.overflowed = bool(flag[0])
-            return outcome
-
-        sent = self._last["up"] = self._up.spawn(send)
+        self._last_up = self._up.spawn(go_up)
+        answered = Relayed(self._last_up, Outcome())
         if grads is None or out is None or self._up.size == 1:
-            return Relayed(sent, Outcome())
-        self._last["down"] = self._down.spawn(share)
-        return self._last["down"]
+            return answered
+        self._last_down = self._down.spawn(lambda: self._share_within_host(key, out, update, answered.wait()))
+        return self._last_down
 
     def flush(self) -> None:
-        for handle in self._last.values():
-            handle.wait()
+        for handle in self._last_up, self._last_down:
+            if handle:
+                handle.wait()
         super().flush()
 
     def close(self) -> None:
-        if "up" in self._last:
-            self._last["up"].wait()  # our last push must reach the servers before our farewell
+        if self._last_up:
+            self._last_up.wait()  # our last push must reach the servers before they hear that it is the last
         super().close()
 
-    def _sum_within_host(self, key: str, grads: Array, update: Update, details: str) -> None:
+    def _sum_within_host(self, key: str, grads: Array, update: Update, then_pull: bool) -> None:
         if self._up.size == 1:
             return
-        with collective(about(self._up, key), "reduce", grads, details) as host:
+        with collective(about(self._up, key), "reduce", grads, ", then pull" if then_pull else "") as host:
             total = grads.astype("float32") if update.keeps_master(grads) else grads
             native.reduce(host, total)
-            if total is not grads and host.rank == 0:
-                with np.errstate(over="ignore"):
+            if total is not grads and self._is_leader:
+                with np.errstate(over="ignore"):  # the server looks for an overflow
                     grads[...] = total
+
+    def _share_within_host(self, key: str, weights: Array, update: Update, outcome: Outcome) -> Outcome:
+        """Give every worker what the leader has pulled, and tell it whether the update was skipped."""
+        with collective(about(self._down, key), "broadcast", weights) as host:
+            native.broadcast(host, weights)
+            if update.may_overflow:
+                overflowed = np.array([outcome.overflowed])
+                tree_broadcast(host, overflowed)
+                outcome.overflowed = bool(overflowed[0])
+        return outcome

@@ -11,6 +11,7 @@ from labkit.device import Shape
 
 # Arrays with fewer elements than this go whole to one server. The second figure is MXNet's.
 _SPLIT_FROM = {"balanced": 256, "hashed": 1_000_000}
+_MXNETS_PRIME = 9973  # spreads consecutive keys over the servers
 _SLICE = 1 << 20  # elements; an urgent message waits for at most one slice that is already on the wire
 
 
@@ -32,14 +33,21 @@ def place(
     [Place(server=1, start=0, stop=1000)]
     """
     if size < max(_SPLIT_FROM[placement], servers):
-        number = int(key) if key.isdecimal() else int.from_bytes(blake2s(key.encode()).digest()[:4])
-        owners = [number * 9973 % servers]
+        owners = [_number_of(key) * _MXNETS_PRIME % servers]
     else:
         owners = list(range(servers))
     if sliced:
-        owners *= max(1, math.ceil(size / len(owners) / _SLICE))
+        slices_each = math.ceil(size / len(owners) / _SLICE)
+        owners *= max(1, slices_each)
     cuts = pairwise(boundaries(size, len(owners)))
     return [Place(server, start, stop) for server, (start, stop) in zip(owners, cuts, strict=True)]
+
+
+def _number_of(key: str) -> int:
+    """The same in every process, which Python's own `hash` of a string is not."""
+    if key.isdecimal():
+        return int(key)
+    return int.from_bytes(blake2s(key.encode()).digest()[:4])
 
 
 def shapes_between(shapes: Sequence[Shape], start: int, stop: int) -> list[Shape]:
@@ -51,15 +59,23 @@ def shapes_between(shapes: Sequence[Shape], start: int, stop: int) -> list[Shape
     pieces: list[Shape] = []
     offset = 0
     for shape in shapes:
-        size, row = math.prod(shape), math.prod(shape[1:])
-        first, last = max(start - offset, 0), min(stop - offset, size)
+        size = math.prod(shape)
+        first = max(start - offset, 0)
+        last = min(stop - offset, size)
+        if first < last:
+            pieces += _pieces_of(shape, first, last)
         offset += size
-        if first >= last:
-            continue
-        if last - first == size or len(shape) == 1:
-            pieces.append(tuple(shape) if last - first == size else (last - first,))
-            continue
-        head = min(-first % row, last - first)
-        rows, tail = divmod(last - first - head, row)
-        pieces += [piece for piece in ((head,), (rows, row), (tail,)) if piece[0]]
     return pieces
+
+
+def _pieces_of(shape: Shape, first: int, last: int) -> list[Shape]:
+    """Of one tensor's values from `first` to `last`: the end of a row, whole rows, and the start of a row."""
+    length = last - first
+    if length == math.prod(shape):
+        return [tuple(shape)]
+    if len(shape) == 1:
+        return [(length,)]
+    row = math.prod(shape[1:])
+    head = min(-first % row, length)
+    rows, tail = divmod(length - head, row)
+    return [piece for piece in ((head,), (rows, row), (tail,)) if math.prod(piece)]

@@ -1,75 +1,80 @@
-"""The stores by name, and which settings each can be paired with."""
+"""From the setting `kvstore` to a store: its traits, the settings that it refuses, and opening it."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from labkit.comm.comm import Comm
-from labkit.compression.compressors import Compressor, Narrowing
+from labkit.compression.compressors import Compressor, Narrowing, make_compressor
+from labkit.config.groups import ExchangeSettings
 from labkit.errors import ConfigError, check_choice
-from labkit.kvstore.client import ServerStore
-from labkit.kvstore.hosts import HostStore
+from labkit.kvstore import hosts, served  # noqa: F401 (importing them puts their stores in STORES)
 from labkit.kvstore.replicas import ReplicaStore
-from labkit.kvstore.store import Options, Store
-from labkit.kvstore.strategies import Allreduce, LocalSGD, Strategy, Zero
+from labkit.kvstore.store import Store
+from labkit.kvstore.strategies import Strategy
+from labkit.kvstore.traits import STORES as STORES
+from labkit.kvstore.traits import Traits
 
 
-@dataclass(frozen=True)
-class Kind:
-    open: Callable[[Comm, Options], Store]
-    servers: bool = False
-    takes_algorithm: bool = False
-    compressors: type[Compressor] | None = Compressor  # those that it accepts
-    why_not: str = ""  # of the others
-
-
-STORES = {
-    "dist_sync": Kind(lambda comm, options: ServerStore(comm, options, None), servers=True),
-    "dist_async": Kind(lambda comm, options: ServerStore(comm, options, math.inf), servers=True),
-    "dist_ssp": Kind(lambda comm, options: ServerStore(comm, options, options.max_lag), servers=True),
-    "dist_device_sync": Kind(HostStore, servers=True),
-    "allreduce": Kind(
-        lambda comm, options: ReplicaStore(comm, Allreduce(options.algorithm)), takes_algorithm=True
-    ),
-    "zero": Kind(
-        lambda comm, options: ReplicaStore(comm, Zero()),
-        compressors=Narrowing,
-        why_not="it sums each chunk on one rank, which of the compressors only fp16 and bf16 allow",
-    ),
-    "local_sgd": Kind(
-        lambda comm, options: ReplicaStore(comm, LocalSGD(options.local_steps, options.algorithm)),
-        takes_algorithm=True,
-        compressors=None,
-        why_not="it sends weights, and never a gradient",
-    ),
-}
-
-
-def kind_of(kvstore: Any) -> Kind:
-    """From a name or a `Strategy`."""
-    strategy = kvstore() if isinstance(kvstore, type) and issubclass(kvstore, Strategy) else kvstore
-    if not isinstance(strategy, Strategy):
-        check_choice("kvstore", kvstore, STORES)
-        return STORES[kvstore]
-    if type(strategy).exchange is Strategy.exchange:
-        raise ConfigError(f"kvstore: {name_of(strategy)} must define exchange(comm, weights, grads, ...).")
-    why_not = "a Strategy decides for itself what it sends"
-    return Kind(lambda comm, options: ReplicaStore(comm, strategy), compressors=None, why_not=why_not)
+def traits_of(kvstore: Any) -> Traits | type[Traits]:
+    """`kvstore` is a name, or a user's `Strategy` or its class."""
+    if strategy := _users_strategy(kvstore):
+        return strategy
+    check_choice("kvstore", kvstore, STORES)
+    return STORES[kvstore]
 
 
 def name_of(kvstore: Any) -> str:
-    return kvstore if isinstance(kvstore, str) else getattr(kvstore, "__name__", type(kvstore).__name__)
+    if isinstance(kvstore, str):
+        return kvstore
+    return getattr(kvstore, "__name__", type(kvstore).__name__)
 
 
-def check_pairing(kvstore: Any, compressor: Compressor | None, algorithm: Any) -> None:
-    kind, name = kind_of(kvstore), name_of(kvstore)
-    if algorithm != "auto" and not kind.takes_algorithm:
+def open_store(comm: Comm, settings: ExchangeSettings) -> Store:
+    """Every worker opens the same stores, in the same order."""
+    store: Store
+    if strategy := _users_strategy(settings.kvstore):
+        store = ReplicaStore(comm, strategy)
+    elif issubclass(kind := STORES[settings.kvstore], Strategy):
+        store = ReplicaStore(comm, kind.from_settings(settings))
+    else:
+        assert issubclass(kind, served.ServerStore)
+        store = kind(comm, settings)
+    store.compressor = make_compressor(settings.compression)
+    return store
+
+
+def check_pairing(settings: ExchangeSettings) -> None:
+    """Refuse settings that the chosen store cannot honour."""
+    traits = traits_of(settings.kvstore)
+    name = name_of(settings.kvstore)
+    compressor = make_compressor(settings.compression)
+    by_name = isinstance(settings.kvstore, str)  # a `Strategy` that the user made is handed no settings
+    if settings.algorithm != "auto" and not (by_name and "algorithm" in traits.own_settings):
         raise ConfigError(f"algorithm chooses an allreduce, and {name} makes none. Use kvstore='allreduce'.")
-    if compressor and not (kind.compressors and isinstance(compressor, kind.compressors)):
-        raise ConfigError(f"This compression cannot be used with {name}: {kind.why_not}.")
-    if compressor and algorithm != "auto":
+    if compressor and not _takes(traits, compressor):
+        raise ConfigError(f"This compression cannot be used with {name}: {traits.why_not_compressed}.")
+    if compressor and settings.algorithm != "auto":
         raise ConfigError(
             "compression cannot be used with a chosen algorithm: packed values cannot be added hop by hop, "
             "so each compressor has a collective of its own. Leave algorithm='auto'."
         )
+    if settings.priority and not traits.has_servers:
+        raise ConfigError(
+            f"priority reorders traffic to servers, and {name} has none: "
+            "its collectives must start in the same order on every rank."
+        )
+
+
+def _takes(traits: Traits | type[Traits], compressor: Compressor) -> bool:
+    if traits.takes_compression == "16-bit":
+        return isinstance(compressor, Narrowing)
+    return traits.takes_compression == "any"
+
+
+def _users_strategy(kvstore: Any) -> Strategy | None:
+    if isinstance(kvstore, type) and issubclass(kvstore, Strategy):
+        kvstore = kvstore()
+    if not isinstance(kvstore, Strategy):
+        return None
+    if type(kvstore).exchange is Strategy.exchange:
+        raise ConfigError(f"kvstore: {name_of(kvstore)} must define exchange(comm, weights, grads, ...).")
+    return kvstore

@@ -4,39 +4,54 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from labkit.comm.endpoint import Handle
-from labkit.comm.message import Message
 from labkit.compression.codec import Codec
 from labkit.device import Array
+from labkit.kvstore.messages import Received, ShardName
+from labkit.kvstore.store import Outcome
 from labkit.optimizer import State
+
+EVERYONE = -1  # stands for the rank behind a synchronous update
+
+
+class Snapshot(NamedTuple):
+    """The weights as a worker last pulled them, from which its next gradient will come."""
+
+    version: int
+    value: Array | None
 
 
 @dataclass
 class Shard:
-    key: str
-    start: int
+    name: ShardName
     value: Array
     pushers: list[int]
     servers: list[int]  # all that hold a part of the key
-    max_lag: float | None  # as in `ServerStore`
+    max_lag: float | None  # as in `ServerStore.max_lag`
     codec: Codec | None
 
-    state: State = field(default_factory=dict)
-    total: Array | None = None  # where pushes are summed
+    state: State = field(default_factory=dict)  # the optimizer's
     version: int = 0  # the number of updates so far
-    queued: dict[int, deque[Message]] = field(default_factory=dict)  # pushes not yet applied, by rank
-    applied: Counter[int] = field(default_factory=Counter)  # pushes, by rank
-    readers: list[Message] = field(default_factory=list)  # requests that wait for an answer
-    lent: list[Handle] = field(default_factory=list)  # replies that are reading `value`
-    pulled: dict[int, tuple[int, Array]] = field(default_factory=dict)  # by rank: the version, and its value
-    outcomes: dict[int, dict[str, int]] = field(default_factory=dict)  # of the last push by rank; -1: round
+    total: Array | None = None  # where pushes are summed
+    readers: list[Received] = field(default_factory=list)  # requests that wait for an answer
+    lent: list[Handle] = field(default_factory=list)  # replies that are still reading `value`
+
+    # By rank:
+    queued: dict[int, deque[Received]] = field(default_factory=dict)  # pushes that are not yet applied
+    applied: Counter[int] = field(default_factory=Counter)  # how many have been
+    pulled: dict[int, Snapshot] = field(default_factory=dict)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the last push
 
     @property
     def synchronous(self) -> bool:
         return self.max_lag is None
 
-    def due(self) -> Iterator[list[Message]]:
+    def add_push(self, push: Received) -> None:
+        self.queued.setdefault(push.rank, deque()).append(push)
+
+    def due(self) -> Iterator[list[Received]]:
         """The groups of pushes that can be applied now, each as one update.
 
         A synchronous round needs one push from each distinct rank, so a second push waits for the next
@@ -50,22 +65,27 @@ class Shard:
             self.applied.update(ranks)
             yield pushes
 
-    def room_for_sum(self, weights: Array) -> Array:
-        if self.total is None or self.total.dtype != weights.dtype:
-            self.total = weights.copy()
-        return self.total
-
     def may_read(self, after: int, finished: set[int]) -> bool:
         """Whether a worker that has pushed `after` times may have the value now."""
         if self.max_lag is None:
             return self.version >= after
         if self.max_lag == math.inf:
             return True
-        slowest = min((self.applied[rank] for rank in self.pushers if rank not in finished), default=after)
+        still_training = [rank for rank in self.pushers if rank not in finished]
+        slowest = min((self.applied[rank] for rank in still_training), default=after)
         return after - slowest <= self.max_lag
 
-    def deserter(self, finished: set[int]) -> int | None:
-        """A rank that has finished without the push that an open round needs."""
+    def outcome_for(self, rank: int) -> Outcome:
+        return self.outcomes.get(EVERYONE if self.synchronous else rank) or Outcome()
+
+    def check_round_can_close(self, finished: set[int]) -> None:
+        """Raise if an open round needs a push from a rank that has finished, as it would wait for ever."""
         if not (self.synchronous and self.queued and finished):
-            return None
-        return next((rank for rank in self.pushers if rank in finished and rank not in self.queued), None)
+            return
+        for rank in self.pushers:
+            if rank in finished and rank not in self.queued:
+                raise RuntimeError(
+                    f"rank {rank} finished after {self.applied[rank]} pushes of key {self.name.key}, but "
+                    f"rank {min(self.queued)} has pushed again; in a synchronous store all must push equally "
+                    "often"
+                )

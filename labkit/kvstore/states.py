@@ -9,6 +9,7 @@ from safetensors.numpy import load, save
 
 from labkit.device import to_host
 from labkit.errors import DataError
+from labkit.kvstore.update import slots_of
 from labkit.optimizer import State
 from labkit.record.storage import write_atomically
 
@@ -19,7 +20,8 @@ def write_states(path: Path, states: dict[str, State], pushes: Counter[str]) -> 
     tensors = {"version": np.array([_VERSION])}
     for key, state in states.items():
         tensors[f"counts/{key}"] = np.array([state.get("t", 0), pushes[key]])
-        tensors |= {f"{slot}/{key}": to_host(array) for slot, array in state.items() if slot != "t"}
+        for slot, values in slots_of(state).items():
+            tensors[f"{slot}/{key}"] = to_host(values)
     write_atomically(path, save(tensors))
 
 

@@ -3,26 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.compression.compressors import Compressor
 from labkit.device import Array, Shape
+from labkit.kvstore.traits import Traits
 from labkit.kvstore.update import Update
 from labkit.optimizer import State
-
-
-@dataclass(frozen=True)
-class Options:
-    """The settings that stores read. Each takes those that apply to it."""
-
-    placement: str = "balanced"
-    sliced: bool = False
-    max_lag: int = 2
-    local_steps: int = 4
-    algorithm: object = "auto"
 
 
 @dataclass
@@ -32,22 +22,37 @@ class Outcome:
     staleness: int = 0
     overflowed: bool = False  # the sum was not finite, so some of the update was skipped
 
+    def include(self, other: "Outcome") -> None:
+        """Become the worse of the two."""
+        self.staleness = max(self.staleness, other.staleness)
+        self.overflowed |= other.overflowed
+
+
+class OwnState(NamedTuple):
+    """What only one worker holds for a key."""
+
+    residual: Array | None  # what its compressor has failed to send so far
+    rest: dict[str, Any]  # all else that a strategy or a compressor keeps
+
 
 class Store(ABC):
     """Keys are strings here, and arrays are flat."""
 
-    in_step = True  # workers wait for each other, so they must all take the same number of steps
-    identical = True  # after each exchange, every worker has the very same weights
-    local = False  # each worker updates a replica of its own, from its own batch
     overwrites_grads = False
 
-    def __init__(self, comm: Comm):
-        stores = context_of(comm).resources
-        self.tag = f"store {len(stores)}"  # every worker opens its stores in the same order
+    def __init__(self, comm: Comm, traits: Traits):
+        opened = context_of(comm).resources
+        self.tag = f"store {len(opened)}"  # every worker opens its stores in the same order
         self.comm = comm.group(range(comm.size), self.tag)
+        self.traits = traits
         self.pushers = list(range(comm.size))  # the ranks whose gradients leave their host
         self.compressor: Compressor | None = None
-        stores.append(self)
+        opened.append(self)
+
+    @property
+    def identical(self) -> bool:
+        """Whether every worker has the very same weights after each exchange."""
+        return self.traits.in_step and not self.traits.local
 
     @abstractmethod
     def init(self, key: str, value: Array, shapes: Sequence[Shape], barrier: bool = True) -> None:
@@ -74,18 +79,17 @@ class Store(ABC):
 
     @abstractmethod
     def optimizer_state(self, key: str) -> State:
-        """Collective: a key's whole optimizer state, wherever it is held."""
+        """A key's whole optimizer state, wherever it is held. Without servers, all workers must call it."""
 
     @abstractmethod
     def restore_optimizer_state(self, key: str, state: State) -> None:
-        """Collective: the reverse of `optimizer_state`."""
+        """The reverse of `optimizer_state`. All workers call it."""
 
     @abstractmethod
-    def own_state(self, key: str) -> tuple[Array | None, dict[str, Any]]:
-        """What only this worker holds for a key: its residual, and all else of a strategy or compressor."""
+    def own_state(self, key: str) -> OwnState: ...
 
     @abstractmethod
-    def restore_own_state(self, key: str, residual: Array | None, rest: dict[str, Any]) -> None: ...
+    def restore_own_state(self, key: str, own: OwnState) -> None: ...
 
     def close(self) -> None:
         self.flush()

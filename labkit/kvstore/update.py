@@ -8,6 +8,8 @@ from typing import Any
 from labkit.device import Array, Cost, square_norm
 from labkit.optimizer import OPTIMIZERS, Optimizer, State
 
+MASTER = "master"  # the slot of an optimizer's state that has the float32 weights of a float16 model
+
 
 @dataclass(frozen=True)
 class Update:
@@ -16,14 +18,18 @@ class Update:
     clip_norm: float | None = None
     may_overflow: bool = False  # the loss was scaled, so skip the update if the sum is not finite
 
-    def to_meta(self) -> list[Any]:
-        rule = self.optimizer and [self.optimizer.name, vars(self.optimizer)]
-        return [rule, self.step, self.clip_norm, self.may_overflow]
+    def to_meta(self) -> dict[str, Any]:
+        """As plain data. The optimizer goes as its name and its arguments, so no code is ever sent."""
+        rule = [self.optimizer.name, vars(self.optimizer)] if self.optimizer else None
+        return vars(self) | {"optimizer": rule}
 
     @classmethod
-    def from_meta(cls, meta: list[Any]) -> "Update":
-        rule, *rest = meta
-        return cls(rule and OPTIMIZERS[rule[0]](**rule[1]), *rest)
+    def from_meta(cls, meta: dict[str, Any]) -> "Update":
+        if meta["optimizer"] is None:
+            return cls(**meta)
+        name, arguments = meta["optimizer"]
+        fields: dict[str, Any] = meta | {"optimizer": OPTIMIZERS[name](**arguments)}
+        return cls(**fields)
 
     @property
     def needs_norm(self) -> bool:
@@ -42,22 +48,33 @@ class Update:
         weights: Array,
         grads: Array,
         state: State,
-        over_shards: Callable[[float], float] = float,
+        over_shards: Callable[[float], float] | None = None,
         pulled: Array | None = None,
     ) -> bool:
-        """Update `weights`; False if that was skipped. `over_shards` sums a number over the key's shards."""
+        """Update `weights`, and return False if that was skipped because `grads` had overflowed.
+
+        Where `grads` is only a part of the gradient, `over_shards` sums a number over all the parts.
+        """
         optimizer = self.optimizer
         if optimizer is None:
             if grads is not weights:
                 weights[...] = grads
             return True
         if self.needs_norm:
-            squares = over_shards(square_norm(grads))
+            squares = square_norm(grads)
+            if over_shards:
+                squares = over_shards(squares)
             if self.may_overflow and not math.isfinite(squares):
                 return False
             optimizer = self._clipped(optimizer, squares)
         optimizer.update(weights, grads, state, pulled)
         return True
+
+    def unscale(self, grads: Array) -> "Update":
+        """Divide the loss scale out of `grads` now, and return the update that then applies."""
+        assert self.optimizer
+        grads *= self.optimizer.rescale_grad
+        return replace(self, optimizer=replace(self.optimizer, rescale_grad=1.0))
 
     def clipped_to(self, grads: Array) -> "Update":
         """For a push that is applied on its own: its worker has all of it, so works out the scale."""
@@ -72,10 +89,15 @@ class Update:
 
 
 def master_of(value: Array, state: State) -> Array:
-    if "master" not in state:
-        state["master"] = value.astype("float32")
-    return state["master"]
+    if MASTER not in state:
+        state[MASTER] = value.astype("float32")
+    return state[MASTER]
+
+
+def slots_of(state: State) -> dict[str, Array]:
+    """The arrays of an optimizer's state, which is all of it but "t", the number of updates."""
+    return {slot: values for slot, values in state.items() if slot != "t"}
 
 
 def state_bytes(state: State) -> int:
-    return sum(getattr(item, "nbytes", 0) for item in state.values())
+    return sum(values.nbytes for values in slots_of(state).values())

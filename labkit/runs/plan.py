@@ -1,138 +1,118 @@
 """Checks a training run's settings against each other, in the caller, before anything starts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from labkit.comm.allreduce import ALGORITHMS
 from labkit.compression.compressors import make_compressor
-from labkit.config.settings import Config
+from labkit.config.groups import ExchangeSettings, ModelSettings
+from labkit.config.settings import Config, check_batch
 from labkit.data.dataset import Dataset
 from labkit.data.sources import load_dataset
 from labkit.errors import ConfigError, check_choice
-from labkit.kvstore.registry import check_pairing, kind_of, name_of
+from labkit.kvstore.registry import check_pairing, traits_of
 from labkit.nn.model import Blueprint, LayerInfo
-from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS, MODELS
+from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
 from labkit.optimizer import OPTIMIZERS
-from labkit.record.checkpoint import Checkpoint
-from labkit.runs.profile import Profile, is_torch_module
-from labkit.runs.resume import check_fit, inherit
-from labkit.runs.run import check_batch
+from labkit.runs.choices import choices_of
+from labkit.runs.models import blueprint_of
+from labkit.runs.profile import Profile
+from labkit.runs.resume import LIMITS, EarlierRun
 from labkit.runtime.runtime import Runtime
+from labkit.training.resuming import Resumption
 
 _EPOCHS = 20
 _PROFILE_STEPS = 10
+_SLOT_BYTES = 4  # an optimizer's state is float32, whatever the model's dtype
+
+
+class LeastMemory(NamedTuple):
+    """Bytes of weights, gradients and the optimizer's state. Activations and buffers come on top."""
+
+    worker: float
+    server: float
 
 
 @dataclass
 class Plan:
     config: Config  # as the user gave it, with defaults filled in
     blueprint: Blueprint
-    data: Dataset | None
+    data: Dataset | None  # a `Profile` has none
     layers: list[LayerInfo]
-    checkpoint: Checkpoint | None
-    memory: tuple[float, float]  # the least bytes that a worker needs, and a server
+    resumption: Resumption | None
+    memory: LeastMemory
 
 
 def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
-    old = checkpoint = data = None
+    earlier = None
     if settings.get("resume") is not None:
-        settings, old, checkpoint = inherit(settings["resume"], settings)
+        earlier = EarlierRun(settings["resume"])
+        settings = earlier.settings_with(settings)
     config = Config.of(**_with_defaults(settings))
-    blueprint = _blueprint(config.model, config.loss)
-    _check_exchange(config)
+    blueprint = blueprint_of(ModelSettings.within(config))
+    _check_exchange(ExchangeSettings.within(config), config.dtype)
     check_choice("optimizer", config.optimizer, OPTIMIZERS)
     runtime.check(config)
+
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, runtime)
+        data, samples = None, 0
+        layers = blueprint.describe((), 0)
     else:
         data = _load(config)
-        check_batch(config, len(data.train))
-    layers = blueprint.describe(*((data.shape, len(data.classes)) if data else ((), 0)))
-    if old and checkpoint:
-        check_fit(config, layers, len(data.train) if data else 0, old, checkpoint)
-    memory = _memory(config, layers)
+        samples = len(data.train)
+        check_batch(config, samples)
+        layers = blueprint.describe(data.shape, len(data.classes))
+    resumption = earlier.resumption(config, layers, samples) if earlier else None
+
+    memory = _least_memory(config, layers)
     if runtime.uses_callers_memory(real_weights=data is not None):
-        needed, free = (
-            config.workers * memory[0] + config.servers * memory[1],
-            psutil.virtual_memory().available,
-        )
-        if needed > free:
-            raise ConfigError(
-                f"model is too large: its ranks need at least {needed / 1e9:.1f} GB, and this machine has "
-                f"{free / 1e9:.1f} GB free. Use a smaller one, or a labkit.Profile on a virtual cluster."
-            )
-    return Plan(config, blueprint, data, layers, checkpoint, memory)
-
-
-def _memory(config: Config, layers: list[LayerInfo]) -> tuple[float, float]:
-    """Weights, gradients and the optimizer's state. Activations and buffers come on top."""
-    parameters = sum(layer.size for layer in layers)
-    replica = 2 * parameters * np.dtype(config.dtype).itemsize
-    state = 4 * parameters * len(OPTIMIZERS[config.optimizer].slots)
-    if config.servers:
-        return replica, (replica + state) / config.servers
-    return replica + state / (config.workers if config.kvstore == "zero" else 1), 0
+        _check_fits_here(config.workers * memory.worker + config.servers * memory.server)
+    return Plan(config, blueprint, data, layers, resumption, memory)
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that depend on other settings."""
     settings = dict(settings)
-    kvstore = settings.get("kvstore", "dist_sync")
-    if not kind_of(kvstore).servers:
+    kvstore = settings.get("kvstore", ExchangeSettings().kvstore)
+    if not traits_of(kvstore).has_servers:
         settings["servers"] = 0  # so that one set of settings can be tried on every store
     elif settings.get("servers") is None:
         settings["servers"] = 1
     elif settings["servers"] == 0:
         raise ConfigError(f"servers=0 is not valid for {kvstore}: use 1 or more, or kvstore='allreduce'.")
-    profile = isinstance(settings.get("model"), Profile)
-    if profile:
+    is_profile = isinstance(settings.get("model"), Profile)
+    if is_profile:
         settings["dataset"] = None
-    if all(settings.get(limit) is None for limit in ("epochs", "steps", "max_seconds")):
-        settings |= {"steps": _PROFILE_STEPS} if profile else {"epochs": _EPOCHS}
+    if all(settings.get(limit) is None for limit in LIMITS):
+        settings |= {"steps": _PROFILE_STEPS} if is_profile else {"epochs": _EPOCHS}
     return settings
 
 
 def _load(config: Config) -> Dataset:
-    numbers: bool | None = False
+    numbers: bool | None = False  # whether the targets are numbers and not classes; None leaves it to them
     if config.loss is not None:
         from labkit.pytorch.module import wants_numbers
 
         numbers = wants_numbers(config.loss) or None
-    made_for = IMAGENET if isinstance(config.model, str) and config.model in IMAGENET_MODELS else None
-    options: dict[str, Any] = {"numbers": numbers, "scale": config.scale_features, "made_for": made_for}
-    return load_dataset(config.dataset, config.validation, config.label, **options)
+    for_imagenet = isinstance(config.model, str) and config.model in IMAGENET_MODELS
+    return load_dataset(
+        config.dataset,
+        config.validation,
+        config.label,
+        numbers=numbers,
+        scale=config.scale_features,
+        made_for=IMAGENET if for_imagenet else None,
+    )
 
 
-def _blueprint(model: Any, loss: Any) -> Blueprint:
-    if is_torch_module(model):
-        from labkit.pytorch.module import TorchBlueprint
-
-        return TorchBlueprint(model, loss)
-    if loss is not None:
-        raise ConfigError("loss is for a PyTorch model; labkit's own use cross-entropy.")
-    if isinstance(model, Blueprint):
-        return model
-    if not isinstance(model, str):
-        raise ConfigError(
-            f"model={model!r:.80} should be a name, a labkit.nn or PyTorch model, or a Profile."
-        )
-    check_choice("model", model, MODELS)
-    return MODELS[model]()
-
-
-def _check_exchange(config: Config) -> None:
-    if not callable(config.algorithm):
-        check_choice("algorithm", config.algorithm, ["auto", *ALGORITHMS])
-    compressor = make_compressor(config.compression)
-    check_pairing(config.kvstore, compressor, config.algorithm)
-    if config.priority and not config.servers:
-        raise ConfigError(
-            f"priority reorders traffic to servers, and {name_of(config.kvstore)} has none: "
-            "its collectives must start in the same order on every rank."
-        )
-    if compressor and config.dtype == "float16":
+def _check_exchange(settings: ExchangeSettings, dtype: str) -> None:
+    if not callable(settings.algorithm):
+        check_choice("algorithm", settings.algorithm, choices_of("algorithm"))
+    check_pairing(settings)
+    if make_compressor(settings.compression) and dtype == "float16":
         raise ConfigError(
             "compression cannot be used with dtype='float16': its gradients travel in half precision "
             "already, and a residual would not survive a change of the loss scale."
@@ -140,17 +120,33 @@ def _check_exchange(config: Config) -> None:
 
 
 def _check_profile(config: Config, profile: Profile, runtime: Runtime) -> None:
-    in_epochs = {
-        "epochs": config.epochs,
-        "lr_epochs": config.lr_epochs,
-        "warmup_epochs": config.warmup_epochs,
-    }
-    for name, value in in_epochs.items():
-        if value:
+    for name in "epochs", "lr_epochs", "warmup_epochs":
+        if getattr(config, name):
             raise ConfigError(f"A Profile has no dataset, so {name} means nothing; limit it with steps=.")
     if config.checkpoint_every:
         raise ConfigError("A Profile has no weights, so checkpoint_every would have nothing to save.")
     if profile.samples_per_second is None and not runtime.times_flops:
         raise ConfigError(
             f"On a real cluster {profile} needs samples_per_second=, as no GPU preset times it."
+        )
+
+
+def _least_memory(config: Config, layers: list[LayerInfo]) -> LeastMemory:
+    traits = traits_of(config.kvstore)
+    parameters = sum(layer.size for layer in layers)
+    replica = 2 * parameters * np.dtype(config.dtype).itemsize  # weights and gradients
+    state = _SLOT_BYTES * parameters * len(OPTIMIZERS[config.optimizer].slots)
+    if traits.has_servers:
+        return LeastMemory(worker=replica, server=(replica + state) / config.servers)
+    if traits.shards_state:
+        return LeastMemory(worker=replica + state / config.workers, server=0)
+    return LeastMemory(worker=replica + state, server=0)
+
+
+def _check_fits_here(needed: float) -> None:
+    free = psutil.virtual_memory().available
+    if needed > free:
+        raise ConfigError(
+            f"model is too large: its ranks need at least {needed / 1e9:.1f} GB, and this machine has "
+            f"{free / 1e9:.1f} GB free. Use a smaller one, or a labkit.Profile on a virtual cluster."
         )

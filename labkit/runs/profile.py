@@ -1,20 +1,14 @@
-"""A model that is only layer sizes and times, for questions about speed that need no real gradients."""
+"""`Profile`: the ways in which a user can describe a model that is only sizes and times."""
 
-import math
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from numpy.typing import DTypeLike
-
 from labkit.config.validated import Count, Positive, Validated
-from labkit.device import Allocator, Array, Cost, Shape
 from labkit.errors import ConfigError, check_choice
-from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
+from labkit.nn.hollow import HollowBlueprint, equal_layers, resized, timed
+from labkit.nn.model import LayerInfo
 from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
-
-_BYTES = 4  # of a parameter, for `megabytes`
+from labkit.runs.models import is_torch_module
 
 
 class _Arguments(Validated):
@@ -23,7 +17,7 @@ class _Arguments(Validated):
     samples_per_second: Positive | None
 
 
-class Profile(Blueprint):
+class Profile(HollowBlueprint):
     """A model by name, a PyTorch module, or `megabytes` of float32 weights in `layers` equal layers.
 
     `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
@@ -55,45 +49,25 @@ class Profile(Blueprint):
         elif megabytes is None or samples_per_second is None:
             raise ConfigError("A Profile needs a model's name, or both megabytes= and samples_per_second=.")
         else:
-            one, two = Cost(flops=1), Cost(flops=2)
-            names = [f"layer{number + 1}" for number in range(given.layers or 1)]
-            described = [LayerInfo(name, {f"{name}.weight": (1,)}, one, two) for name in names]
+            described = equal_layers(given.layers or 1)
         if given.megabytes is not None:
-            described = _resized(described, given.megabytes * 1e6 / _BYTES)
+            described = resized(described, given.megabytes)
         if given.samples_per_second is not None:
-            described = _timed(described, 1 / given.samples_per_second)
-        self._layers = described
+            described = timed(described, 1 / given.samples_per_second)
+        super().__init__(described)
 
     @classmethod
     def _of(cls, layers: list[LayerInfo]) -> "Profile":
         """Of the layers that a run recorded."""
         profile = cls.__new__(cls)
-        profile._layers, profile.samples_per_second = layers, None
+        HollowBlueprint.__init__(profile, layers)
+        profile.samples_per_second = None
         profile._arguments = {"megabytes": round(profile.megabytes, 2), "layers": len(layers)}
         return profile
-
-    @property
-    def parameters(self) -> int:
-        return sum(layer.size for layer in self._layers)
-
-    @property
-    def megabytes(self) -> float:
-        return self.parameters * _BYTES / 1e6
 
     def __repr__(self) -> str:
         given = [f"{name}={value!r}" for name, value in self._arguments.items() if value is not None]
         return f"labkit.Profile({', '.join(given).removeprefix('model=')})"
-
-    def describe(self, shape: Shape, classes: int) -> list[LayerInfo]:
-        return self._layers
-
-    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
-        return _Hollow(self._layers, empty, dtype)
-
-
-def is_torch_module(model: Any) -> bool:
-    """PyTorch is never imported just to ask."""
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 def _measured(model: Any, shape: Sequence[int] | None) -> list[LayerInfo]:
@@ -103,42 +77,5 @@ def _measured(model: Any, shape: Sequence[int] | None) -> list[LayerInfo]:
         blueprint = TorchBlueprint(model)
         return blueprint.describe(tuple(shape or blueprint.guess_shape()), 0)
     check_choice("Profile: model", model, IMAGENET_MODELS)
-    return IMAGENET_MODELS[model]().describe(tuple(shape or IMAGENET[0]), IMAGENET[1])
-
-
-def _resized(layers: list[LayerInfo], parameters: float) -> list[LayerInfo]:
-    factor = parameters / sum(layer.size for layer in layers)
-    sizes = [max(1, round(layer.size * factor)) for layer in layers]
-    return [
-        replace(layer, tensors={f"{layer.name}.weight": (size,)})
-        for layer, size in zip(layers, sizes, strict=True)
-    ]
-
-
-def _timed(layers: list[LayerInfo], seconds: float) -> list[LayerInfo]:
-    """Share one sample's time among the layers, by their FLOPs."""
-    per_flop = seconds / sum(layer.forward.flops + layer.backward.flops for layer in layers)
-    return [
-        replace(
-            layer,
-            forward=Cost(layer.forward.flops * per_flop),
-            backward=Cost(layer.backward.flops * per_flop),
-        )
-        for layer in layers
-    ]
-
-
-class _Hollow(Model):
-    """It calls the hooks and computes nothing. The training loop waits out each layer's cost."""
-
-    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
-        for position in range(len(self.layers)):
-            need(position)
-        return math.nan
-
-    def backward(self, ready: Hook, scale: float) -> None:
-        for position in reversed(range(len(self.layers))):
-            ready(position)
-
-    def predict(self, x: Array) -> Array:
-        raise TypeError("A Profile has no weights to predict with.")
+    usual_shape, classes = IMAGENET
+    return IMAGENET_MODELS[model]().describe(tuple(shape or usual_shape), classes)

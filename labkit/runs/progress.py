@@ -26,9 +26,8 @@ def progress_bar(total: int, layout: str) -> Any:
     """Where nobody is watching, as in a log file, it draws nothing."""
     from tqdm.auto import tqdm
 
-    return tqdm(
-        total=total, bar_format=layout, disable=not ("ipykernel" in sys.modules or sys.stderr.isatty())
-    )
+    watched = "ipykernel" in sys.modules or sys.stderr.isatty()
+    return tqdm(total=total, bar_format=layout, disable=not watched)
 
 
 def show_bar(run: Run) -> None:

@@ -6,7 +6,6 @@ ones pay the cost of a message less often.
 
 from dataclasses import dataclass
 
-from labkit.comm.endpoint import Handle
 from labkit.device import Array, Cost, Shape
 from labkit.nn.model import Model
 
@@ -21,22 +20,26 @@ class Bucket:
     shapes: list[Shape]
     forward: Cost  # per sample
     backward: Cost
-    pending: Handle | None = None  # its exchange, while that is under way
 
 
 def make_buckets(model: Model, limit: float) -> list[Bucket]:
     """Fill buckets of at most `limit` bytes, from the last layer back. A larger layer gets one to itself."""
-    offsets, itemsize = model.offsets, model.weights.dtype.itemsize
-    buckets, stop = [], len(model.layers)
+    buckets = []
+    stop = len(model.layers)  # of the bucket that is being filled
     for first in reversed(range(stop)):
-        if first == 0 or (offsets[stop] - offsets[first - 1]) * itemsize > limit:
+        if first == 0 or _bytes_of(model, first - 1, stop) > limit:  # there is no room for one more layer
             buckets.append(_bucket(model, first, stop))
             stop = first
     return buckets[::-1]
 
 
+def _bytes_of(model: Model, first: int, stop: int) -> int:
+    return (model.offsets[stop] - model.offsets[first]) * model.weights.dtype.itemsize
+
+
 def _bucket(model: Model, first: int, stop: int) -> Bucket:
-    layers, part = model.layers[first:stop], slice(model.offsets[first], model.offsets[stop])
+    layers = model.layers[first:stop]
+    part = slice(model.offsets[first], model.offsets[stop])
     return Bucket(
         key=layers[0].name if len(layers) == 1 else f"{layers[0].name}..{layers[-1].name}",
         first=first,

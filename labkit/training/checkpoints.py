@@ -1,142 +1,99 @@
-"""A worker's state as a piece of a checkpoint, and back.
+"""A worker's state as its piece of a checkpoint. `resuming` is the way back.
 
 Weights, optimizer state and residuals are saved by parameter name, so they outlive a change of buckets,
 servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
 Nothing random needs saving: shuffles and dropout follow from the seed and the step.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from labkit.config.plain import to_plain
-from labkit.config.settings import Config
-from labkit.device import Array, beside, on_gpu, to_host
-from labkit.kvstore.store import Store
+from labkit.comm.channel import context_of
+from labkit.comm.comm import Comm
+from labkit.device import Array, to_host
+from labkit.kvstore.update import slots_of
 from labkit.nn.model import Model
-from labkit.record.checkpoint import Checkpoint
+from labkit.record.checkpoint import Piece
 from labkit.training.buckets import Bucket
-
-_LAYOUT = ("kvstore", "workers", "servers", "placement", "priority", "compression", "bucket_mb", "clip_norm")
-
-
-def _layout(config: Config) -> list[Any]:
-    return [to_plain(getattr(config, name)) for name in (*_LAYOUT, "dtype")]
+from labkit.training.exchange import GradientExchange
+from labkit.training.plain_state import flatten
+from labkit.training.precision import LossScale
+from labkit.training.progress import Progress
 
 
-def capture(
-    config: Config, model: Model, store: Store, buckets: Sequence[Bucket]
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Collective, once every exchange is done: this worker's facts and tensors."""
-    info: dict[str, Any] = {"layout": _layout(config), "optimizer": config.optimizer, "t": {}, "own": {}}
-    tensors: dict[str, Array] = {}
-    flats: dict[str, Array] = {}
+class Checkpointer:
+    def __init__(
+        self, comm: Comm, model: Model, exchange: GradientExchange, progress: Progress, loss_scale: LossScale
+    ):
+        self._comm = comm
+        self._model = model
+        self._store = exchange.store
+        self._buckets = exchange.buckets
+        self._progress = progress
+        self._loss_scale = loss_scale
 
-    def place(kind: str, bucket: Bucket, values: Array) -> None:
-        if kind not in flats:
-            flats[kind] = np.zeros(model.weights.size, values.dtype)
-        flats[kind][bucket.part] = to_host(values)
+    def save(self) -> None:
+        """Every worker calls it, once its exchanges are done. The caller's process writes the file."""
+        contents = _Contents(self._model)
+        with self._comm.work("checkpoint"):
+            for bucket in self._buckets:
+                self._add_shared_state(contents, bucket)
+                self._add_own_state(contents, bucket)
+            tensors = contents.tensors()
+        progress = self._progress
+        scale = self._loss_scale
+        info = {
+            "t": contents.updates,
+            "own": contents.own,
+            "seen": progress.sampler.seen,
+            "epoch": progress.epoch,
+            "losses": list(progress.losses),
+            "loss_scale": [scale.value, scale.steps_unchanged] if scale.active else None,
+        }
+        piece = Piece(self._comm.rank, progress.step, self._store.traits.in_step, info, tensors)
+        context_of(self._comm).recorder.pieces.append(piece)
 
-    keeper = store.local or store.comm.rank == 0  # of the weights and the optimizer's state
-    for bucket in buckets:
-        state = store.optimizer_state(bucket.key) if keeper or not store.comm.servers else {}
-        if keeper:
-            place("weights", bucket, bucket.weights)
-            info["t"][bucket.key] = state.pop("t", 0)
-            for slot, values in state.items():
-                place(f"optimizer/{slot}", bucket, values)
-        residual, own = store.own_state(bucket.key)
-        if residual is not None:
-            place("residual", bucket, residual)
-        info["own"][bucket.key] = _flatten(own, tensors)
-    tensors |= {f"buffers/{name}": to_host(buffer) for name, buffer in model.buffers.items()}
-    for kind, flat in flats.items():
-        tensors |= {f"{kind}/{name}": values for name, values in model.named(flat).items()}
-    return info, tensors
-
-
-def restore_weights(checkpoint: Checkpoint, model: Model) -> None:
-    """Before the store begins. Replicas that differed are averaged."""
-    for kind in ("optimizer/master", "weights"):
-        if replicas := _flats(checkpoint, model, kind):
-            model.weights[...] = beside(model.weights, np.mean(list(replicas.values()), axis=0))
+    def _add_shared_state(self, contents: "_Contents", bucket: Bucket) -> None:
+        """The weights and the optimizer's state. Unless replicas differ, rank 0's copy will do."""
+        traits = self._store.traits
+        if not (traits.local or self._comm.rank == 0):
+            if traits.shards_state:
+                self._store.optimizer_state(bucket.key)  # which hands rank 0 our chunk
             return
+        state = self._store.optimizer_state(bucket.key)
+        contents.add("weights", bucket, bucket.weights)
+        contents.updates[bucket.key] = state.get("t", 0)
+        for slot, values in slots_of(state).items():
+            contents.add(f"optimizer/{slot}", bucket, values)
+
+    def _add_own_state(self, contents: "_Contents", bucket: Bucket) -> None:
+        own = self._store.own_state(bucket.key)
+        if own.residual is not None:
+            contents.add("residual", bucket, own.residual)
+        contents.own[bucket.key] = flatten(own.rest, contents.own_tensors)
 
 
-def restore_state(
-    checkpoint: Checkpoint, config: Config, model: Model, store: Store, buckets: Sequence[Bucket]
-) -> None:
-    """Collective, after the store has begun."""
-    rank, same_layout = store.comm.rank, checkpoint.info[0]["layout"] == _layout(config)
-    source = rank if same_layout and store.local else 0
-    info, slots = checkpoint.info[source], {}
-    if same_layout:  # exactly as they were: a master copy may round differently, and replicas may differ
-        model.weights[...] = beside(model.weights, _flats(checkpoint, model, "weights")[source])
-    for slot in {name.partition("/")[0] for name in checkpoint.under(f"{source}/optimizer/")}:
-        if config.dtype == "float16" if slot == "master" else config.optimizer == info["optimizer"]:
-            replicas = _flats(checkpoint, model, f"optimizer/{slot}")
-            slots[slot] = replicas[source] if same_layout else np.mean(list(replicas.values()), axis=0)
-    for name, buffer in model.buffers.items():
-        saved = [checkpoint.tensors[f"{each}/buffers/{name}"] for each in range(len(checkpoint.info))]
-        buffer[...] = beside(
-            buffer, np.asarray(saved[rank] if same_layout else np.mean(saved, axis=0), buffer.dtype)
-        )
-    residuals = _flats(checkpoint, model, "residual")
-    if residuals and not same_layout:  # share out what was owed
-        residuals = dict.fromkeys(store.pushers, sum(residuals.values()) / len(store.pushers))
-    for bucket in buckets:
-        updates = info["t"].get(bucket.key, max(info["t"].values()))
-        state = {slot: flat[bucket.part] for slot, flat in slots.items()}
-        store.restore_optimizer_state(
-            bucket.key, state | {"t": updates * (config.optimizer == info["optimizer"])}
-        )
-        own = (
-            _unflatten(checkpoint.info[rank]["own"][bucket.key], checkpoint.under(f"{rank}/"), model.weights)
-            if same_layout
-            else {}
-        )
-        store.restore_own_state(
-            bucket.key,
-            beside(model.weights, residuals[rank][bucket.part]) if rank in residuals else None,
-            own,
-        )
+class _Contents:
+    """A piece, as it is gathered bucket by bucket."""
 
+    def __init__(self, model: Model):
+        self.updates: dict[str, int] = {}  # by bucket
+        self.own: dict[str, Any] = {}  # by bucket, as from `flatten`
+        self.own_tensors: dict[str, Array] = {}
+        self._model = model
+        self._flats: dict[str, Array] = {}  # by kind, each laid out like the weights
 
-def _flats(checkpoint: Checkpoint, model: Model, kind: str) -> dict[int, Array]:
-    """Each rank's tensors of one kind, laid out like the weights."""
-    names = [name for layer in model.layers for name in layer.tensors]
-    found: defaultdict[int, list[Array]] = defaultdict(list)
-    for rank in range(len(checkpoint.info)):
-        if f"{rank}/{kind}/{names[0]}" in checkpoint.tensors:
-            found[rank] = [checkpoint.tensors[f"{rank}/{kind}/{name}"].reshape(-1) for name in names]
-    return {rank: np.concatenate(parts) for rank, parts in found.items()}
+    def add(self, kind: str, bucket: Bucket, values: Array) -> None:
+        if kind not in self._flats:
+            self._flats[kind] = np.zeros(self._model.weights.size, values.dtype)
+        self._flats[kind][bucket.part] = to_host(values)
 
-
-def _flatten(value: Any, tensors: dict[str, Array]) -> Any:
-    """Plain data for JSON, with arrays moved to `tensors`. Each container says what kind it was."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if (isinstance(value, np.ndarray | np.generic) or on_gpu(value)) and value.dtype.kind in "biuf":
-        tensors[name := f"own/{len(tensors)}"] = to_host(value).copy(order="C")
-        return {"scalar" if isinstance(value, np.generic) else "array": name}
-    if type(value) in (list, tuple, dict):
-        items = value.items() if isinstance(value, dict) else value
-        return {type(value).__name__: [_flatten(item, tensors) for item in items]}
-    return {"lost": type(value).__name__}  # refusing it here would cost the user the run
-
-
-def _unflatten(saved: Any, tensors: dict[str, Array], weights: Array) -> Any:
-    if not isinstance(saved, dict):
-        return saved
-    ((kind, content),) = saved.items()
-    if kind == "lost":
-        raise TypeError(
-            f"the state held a {content}; a checkpoint keeps arrays, numbers, text, lists and dicts"
-        )
-    if kind in ("array", "scalar"):
-        return beside(weights, tensors[content].copy()) if kind == "array" else tensors[content][()]
-    return {"list": list, "tuple": tuple, "dict": dict}[kind](
-        _unflatten(item, tensors, weights) for item in content
-    )
+    def tensors(self) -> dict[str, Array]:
+        tensors = dict(self.own_tensors)
+        for name, buffer in self._model.buffers.items():
+            tensors[f"buffers/{name}"] = to_host(buffer)
+        for kind, flat in self._flats.items():
+            for name, values in self._model.named(flat).items():
+                tensors[f"{kind}/{name}"] = values
+        return tensors

@@ -1,12 +1,10 @@
-"""Keeping numbers finite: loss scaling for float16, and a clear end to a run that has diverged."""
+"""Loss scaling, which keeps float16 gradients within their range."""
 
-import math
-from typing import NoReturn
-
-from labkit.device import Array, square_norm
 from labkit.nn.model import Model
+from labkit.training.divergence import diverged
 
-_FIRST, _LARGEST = 2.0**14, 2.0**24
+_FIRST = 2.0**14
+_LARGEST = 2.0**24
 _PATIENCE = 500  # steps with no overflow before the scale doubles
 
 
@@ -20,28 +18,22 @@ class LossScale:
     def __init__(self, dtype: str):
         self.active = dtype == "float16"
         self.value = _FIRST if self.active else 1.0
-        self.calm = 0  # steps since the last change
+        self.steps_unchanged = 0
 
     @property
     def can_shrink(self) -> bool:
         return self.value > 1
 
-    def note(self, overflowed: bool) -> None:
-        self.calm += 1
-        if self.active and (overflowed or self.calm == _PATIENCE):
-            self.value, self.calm = self.value / 2 if overflowed else min(self.value * 2, _LARGEST), 0
+    def adjust(self, overflowed: bool, model: Model, step: int) -> None:
+        """After each step. An overflow that no lower scale could cure ends the run."""
+        if overflowed and not self.can_shrink:
+            diverged(model, step, "the sum of the workers' gradients")
+        self.steps_unchanged += 1
+        if overflowed:
+            self._become(self.value / 2)
+        elif self.active and self.steps_unchanged == _PATIENCE:
+            self._become(min(self.value * 2, _LARGEST))
 
-
-def is_finite(x: Array) -> bool:
-    return math.isfinite(square_norm(x))
-
-
-def diverged(model: Model, step: int, otherwise: str, grads_from: int | None = None) -> NoReturn:
-    """Name the first weight that is not finite, else the last such gradient from a layer on."""
-    suspects = list(model.named(model.weights).items())
-    if grads_from is not None:
-        grads = list(model.named(model.grads).items())
-        count = sum(len(layer.tensors) for layer in model.layers[grads_from:])
-        suspects += [(f"the gradient of {name}", grad) for name, grad in reversed(grads[-count:])]
-    culprit = next((name for name, x in suspects if not is_finite(x.reshape(-1))), otherwise)
-    raise FloatingPointError(f"at step {step}, {culprit} is NaN or infinite; try a lower lr, or clip_norm")
+    def _become(self, value: float) -> None:
+        self.value = value
+        self.steps_unchanged = 0

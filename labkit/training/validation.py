@@ -1,6 +1,7 @@
-"""Accuracy over the whole validation set."""
+"""The end of an epoch: its mean training loss, and the accuracy over the whole validation set."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,66 +12,93 @@ from labkit.data.dataset import Split
 from labkit.device import Array, Cost, beside, namespace, to_host
 from labkit.nn.model import Model
 from labkit.record.tables import EpochRow
+from labkit.training.progress import Losses
 
-_VALUES = 1 << 18  # features in a batch, at most
+_MOST_FEATURES = 1 << 18  # in a batch
+_SMALLEST_BATCH, _LARGEST_BATCH = 8, 512
+
+
+class Score(NamedTuple):
+    """Sums over samples. Classes have the two counts, and numbers have the loss."""
+
+    first: float = math.nan  # how many have the right label first
+    in_top_k: float = math.nan
+    loss: float = math.nan
 
 
 def validate(
-    comm: Comm,
-    model: Model,
-    held_out: Split | None,
-    top_k: int,
-    epoch: int,
-    losses: list[float],
-    shared: bool,
+    comm: Comm, model: Model, held_out: Split | None, top_k: int, epoch: int, losses: Losses, shared: bool
 ) -> None:
-    """Record an epoch. `losses` is this worker's summed training loss, and the samples in that sum.
-
-    Workers with the same weights can have the work `shared`. Otherwise rank 0 scores its own alone.
-    """
+    """Workers with the same weights can have the work `shared`. Otherwise rank 0 scores its own alone."""
     if not shared and comm.rank != 0:
         return
     if shared:
         _average_buffers(comm, model)
-    totals = np.array([*losses, 0.0, 0.0, 0.0])  # then those of `_score`
+    score = Score()
     if held_out is not None:
         cuts = boundaries(len(held_out), comm.size if shared else 1)
-        first, last = cuts[comm.rank], cuts[comm.rank + 1]
-        cost = sum((layer.forward for layer in model.layers), Cost())
-        size = max(8, min(512, _VALUES // math.prod(held_out.x.shape[1:])))
-        with comm.work("validate", cost.for_batch(last - first)):
-            for start in range(first, last, size):
-                batch = held_out.batch(slice(start, min(start + size, last)))
-                x, labels = (beside(model.weights, array) for array in batch)
-                totals[2:] += _score(model, x, labels, top_k)
+        score = _score_rows(comm, model, held_out, range(cuts[comm.rank], cuts[comm.rank + 1]), top_k)
     if shared:
-        comm.allreduce(totals)
+        losses, score = _sum_over_workers(comm, losses, score)
     if comm.rank == 0:
-        loss = totals[0] / totals[1] if totals[1] else math.nan
-        accuracy, top_k_accuracy, held_out_loss = totals[2:] / (len(held_out) if held_out else math.nan)
-        context_of(comm).recorder.add(EpochRow(epoch, comm.time(), loss, accuracy, top_k_accuracy))
-        if not math.isnan(held_out_loss):
-            comm.log("validation_loss", held_out_loss)
+        _record(comm, epoch, losses, score, len(held_out) if held_out else math.nan)
 
 
-def _score(model: Model, x: Array, labels: Array, top_k: int) -> tuple[float, float, float]:
-    """For classes, the samples whose label comes first, and in the top k. For numbers, the summed loss."""
-    scores = model.predict(x)
+def _score_rows(comm: Comm, model: Model, held_out: Split, rows: range, top_k: int) -> Score:
+    cost = sum((layer.forward for layer in model.layers), Cost())
+    features = math.prod(held_out.x.shape[1:])
+    size = int(np.clip(_MOST_FEATURES // features, _SMALLEST_BATCH, _LARGEST_BATCH))
+    totals = np.zeros(len(Score._fields))
+    with comm.work("validate", cost.for_batch(len(rows))):
+        for start in rows[::size]:
+            inputs, labels = held_out.batch(slice(start, min(start + size, rows.stop)))
+            totals += _score_batch(model, beside(model.weights, inputs), beside(model.weights, labels), top_k)
+    return Score(*totals)
+
+
+def _score_batch(model: Model, inputs: Array, labels: Array, top_k: int) -> Score:
+    outputs = model.predict(inputs)  # (samples, classes)
     if labels.dtype.kind == "f":
-        return math.nan, math.nan, model.loss_of(scores, labels)
-    own = scores[namespace(scores).arange(len(labels)), labels][:, None]
-    place = (~(scores < own)).sum(axis=1)  # so a tie, or a NaN, counts against it
-    finite = own[:, 0] == own[:, 0]
-    return int((finite & (place == 1)).sum()), int((finite & (place <= top_k)).sum()), math.nan
+        return Score(loss=model.loss_of(outputs, labels))
+    of_label = outputs[namespace(outputs).arange(len(labels)), labels]
+    beaten = outputs < of_label[:, None]  # a tie or a NaN is not beaten, and so counts against the label
+    place = (~beaten).sum(axis=1)
+    is_number = of_label == of_label  # NaN is not equal to itself
+    first = is_number & (place == 1)
+    in_top_k = is_number & (place <= top_k)
+    return Score(int(first.sum()), int(in_top_k.sum()))
+
+
+def _sum_over_workers(comm: Comm, losses: Losses, score: Score) -> tuple[Losses, Score]:
+    totals = np.array([*losses, *score])
+    comm.allreduce(totals)
+    return Losses(*totals[: len(losses)]), Score(*totals[len(losses) :])
+
+
+def _record(comm: Comm, epoch: int, losses: Losses, score: Score, held_out: float) -> None:
+    row = EpochRow(
+        epoch=epoch,
+        time=comm.time(),
+        loss=losses.total / losses.samples if losses.samples else math.nan,
+        accuracy=score.first / held_out,
+        top_k_accuracy=score.in_top_k / held_out,
+    )
+    context_of(comm).recorder.add(row)
+    validation_loss = score.loss / held_out
+    if not math.isnan(validation_loss):
+        comm.log("validation_loss", validation_loss)
 
 
 def _average_buffers(comm: Comm, model: Model) -> None:
     """Each worker's running statistics come from its own batches. Their mean makes all replicas the same."""
     buffers = [buffer for buffer in model.buffers.values() if buffer.dtype.kind == "f"]
-    if buffers and comm.size > 1:
-        comm.allreduce(
-            flat := np.concatenate([to_host(buffer).astype("float64").ravel() for buffer in buffers])
-        )
-        means = np.split(flat / comm.size, np.cumsum([buffer.size for buffer in buffers]))
-        for buffer, mean in zip(buffers, means, strict=False):
-            buffer[...] = beside(buffer, mean.reshape(buffer.shape))
+    if not buffers or comm.size == 1:
+        return
+    flat = np.concatenate([to_host(buffer).astype("float64").ravel() for buffer in buffers])
+    comm.allreduce(flat)
+    flat /= comm.size
+    start = 0
+    for buffer in buffers:
+        mean = flat[start : start + buffer.size]
+        buffer[...] = beside(buffer, mean.reshape(buffer.shape))
+        start += buffer.size

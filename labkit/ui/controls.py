@@ -6,41 +6,34 @@ from typing import Any, get_args
 
 import ipywidgets as widgets
 
-from labkit.comm.allreduce import ALGORITHMS
-from labkit.compression.compressors import COMPRESSORS
 from labkit.config import presets
+from labkit.config.catalog import SETTINGS
 from labkit.config.cluster import VirtualCluster
+from labkit.config.groups import ExchangeSettings
 from labkit.config.settings import Config
 from labkit.config.straggler import Straggler
 from labkit.data.sources import DATASETS
-from labkit.kvstore.registry import STORES, kind_of, name_of
+from labkit.kvstore.registry import STORES, traits_of
 from labkit.nn.zoo import IMAGENET_MODELS, MODELS
 from labkit.optimizer import OPTIMIZERS
 from labkit.runs.profile import Profile
+from labkit.ui.inputs import NONE, control_for, dropdown, value_of, whole_number
 from labkit.ui.notebook import close_all
 
 TIME_LIMIT = 300  # seconds
+_PROFILE = " profile"  # follows the name of a model that is to be timed and not trained
 _MAIN = (
     ("kvstore", "workers", "servers", "model"),
     ("lr", "batch_size", "dataset", "clock"),
     ("slow_rank", "slow_phase", "slow_by", "max_seconds"),
 )
 _VIRTUAL = ("network", "gpu", "gpus_per_host")
-_ADVANCED = (
-    ("overlap", "priority", "bucket_mb", "placement"),
-    ("algorithm", "compression", "dtype", "accumulate"),
-    ("optimizer", "momentum", "max_lag", "local_steps"),
-    ("lamda", "async_scale", "lr_scaling", "warmup_epochs"),
-)
+_ROW = 4  # controls
+# The settings whose definitions ask for a control, with the exchange's first.
+_ADVANCED = [name for name, setting in SETTINGS.items() if setting.about.control]
+_ADVANCED.sort(key=lambda name: name not in ExchangeSettings.model_fields)
 # These are passed to `launch` as they are.
-_PLAIN = ("kvstore", "workers", "servers", "lr", "batch_size", *(name for row in _ADVANCED for name in row))
-
-
-class _Own:
-    """Wraps a setting that is not a name, which a dropdown could not compare with its other options."""
-
-    def __init__(self, value: Any):
-        self.value = value
+_PLAIN = ("kvstore", "workers", "servers", "lr", "batch_size", *_ADVANCED)
 
 
 class Controls:
@@ -57,14 +50,15 @@ class Controls:
         rate = 0.03 if callable(config.lr) else config.lr
         models = [
             *(name for name in MODELS if name not in IMAGENET_MODELS),
-            *(f"{name} profile" for name in IMAGENET_MODELS),
+            *(name + _PROFILE for name in IMAGENET_MODELS),
         ]
+        delay = round(straggler.delay * 1000)
         exponent = math.log10(rate or 1e-9)
         self.widgets: dict[str, Any] = {
-            "kvstore": _choice("kvstore", STORES, config.kvstore),
-            "workers": _number("workers", config.workers),
-            "servers": _number("servers", max(config.servers, 1)),
-            "model": _choice("model", models, config.model),
+            "kvstore": dropdown("kvstore", STORES, config.kvstore),
+            "workers": whole_number("workers", config.workers),
+            "servers": whole_number("servers", max(config.servers, 1)),
+            "model": dropdown("model", models, config.model),
             "lr": widgets.FloatLogSlider(
                 rate, min=min(-4, exponent), max=max(0, exponent), step=0.05, description="learning rate"
             ),
@@ -73,44 +67,27 @@ class Controls:
                 value=config.batch_size,
                 description="batch size",
             ),
-            "dataset": _choice("dataset", DATASETS, config.dataset or "digits"),
-            "clock": _choice("cluster", ("real", "virtual"), "virtual" if virtual else "real"),
-            "slow_rank": _number("straggler", straggler.rank, least=0),
-            "slow_phase": _choice("is slow in", _options(Straggler, "phase"), straggler.phase),
-            "slow_by": widgets.IntSlider(
-                delay := round(straggler.delay * 1000), max=max(100, delay), description="by (ms)"
+            "dataset": dropdown("dataset", DATASETS, config.dataset or "digits"),
+            "clock": dropdown("cluster", ("real", "virtual"), "virtual" if virtual else "real"),
+            "slow_rank": whole_number("straggler", straggler.rank, least=0),
+            "slow_phase": dropdown(
+                "is slow in", get_args(Straggler.model_fields["phase"].annotation), straggler.phase
             ),
+            "slow_by": widgets.IntSlider(delay, max=max(100, delay), description="by (ms)"),
             "max_seconds": widgets.BoundedFloatText(
                 config.max_seconds or 0, max=1e9, description="time limit (s)"
             ),
-            "network": _choice("network", presets.NETWORKS, self._virtual.network),
-            "gpu": _choice("GPU", presets.GPUS, self._virtual.gpu),
-            "gpus_per_host": _number("GPUs a host", self._virtual.gpus_per_host),
-            "overlap": widgets.Checkbox(config.overlap, description="overlap"),
-            "priority": widgets.Checkbox(config.priority, description="priority"),
-            "bucket_mb": widgets.BoundedFloatText(config.bucket_mb, max=1e9, description="bucket (MB)"),
-            "placement": _choice("placement", _options(Config, "placement"), config.placement),
-            "algorithm": _choice("algorithm", ("auto", *ALGORITHMS), config.algorithm),
-            "compression": _choice("compression", ("none", *COMPRESSORS), config.compression or "none"),
-            "dtype": _choice("precision", _options(Config, "dtype"), config.dtype),
-            "accumulate": _number("accumulate", config.accumulate),
-            "optimizer": _choice("optimizer", OPTIMIZERS, config.optimizer),
-            "momentum": widgets.BoundedFloatText(
-                config.momentum, max=0.9999, step=0.05, description="momentum"
-            ),
-            "lamda": widgets.BoundedFloatText(config.lamda, max=1e9, description="DC-ASGD λ"),
-            "async_scale": _choice("divide by", _options(Config, "async_scale"), config.async_scale),
-            "lr_scaling": _choice("lr scaling", ("none", "linear", "sqrt"), config.lr_scaling or "none"),
-            "warmup_epochs": widgets.BoundedFloatText(
-                config.warmup_epochs, max=1e9, description="warm-up", tooltip="epochs"
-            ),
-            "max_lag": _number("max lag", config.max_lag, least=0),
-            "local_steps": _number("local steps", config.local_steps),
+            "network": dropdown("network", presets.NETWORKS, self._virtual.network),
+            "gpu": dropdown("GPU", presets.GPUS, self._virtual.gpu),
+            "gpus_per_host": whole_number("GPUs a host", self._virtual.gpus_per_host),
         }
+        self.widgets |= {name: control_for(name, getattr(config, name)) for name in _ADVANCED}
         self._first = {name: widget.value for name, widget in self.widgets.items()}
         self.widgets["lr"].readout_format = ".2g"
         for name, widget in self.widgets.items():
-            widget.style.description_width, widget.layout.width, widget.layout.margin = "84px", "25%", "1px 0"
+            widget.style.description_width = "84px"
+            widget.layout.width = "25%"
+            widget.layout.margin = "1px 0"
             widget.add_class(f"labkit-{name}")
             if hasattr(widget, "continuous_update"):
                 widget.continuous_update = False
@@ -119,12 +96,13 @@ class Controls:
         self.on(("slow_rank", "slow_phase", "slow_by"), lambda: setattr(self, "_stragglers", None))
         self._virtual_row = self._row(_VIRTUAL)
         self.main = widgets.VBox([*map(self._row, _MAIN), self._virtual_row])
-        self.advanced = widgets.VBox([*map(self._row, _ADVANCED)])
+        self.advanced = widgets.VBox(
+            [self._row(_ADVANCED[start : start + _ROW]) for start in range(0, len(_ADVANCED), _ROW)]
+        )
         self._enable()
 
     def __getitem__(self, name: str) -> Any:
-        value = self.widgets[name].value
-        return value.value if isinstance(value, _Own) else value
+        return value_of(self.widgets[name])
 
     def on(self, names: Iterable[str], action: Callable[[], object]) -> None:
         for name in names:
@@ -133,8 +111,12 @@ class Controls:
     def load(self, values: dict[str, Any]) -> None:
         """Set these controls, and all others to labkit's defaults, without setting off any action."""
         plain = Controls(Config(), {}, None)
-        self._loading, self._stragglers, self._given, self._virtual = True, None, {}, VirtualCluster()
-        self._config, self._first = plain._config, plain._first
+        self._loading = True
+        self._stragglers = None
+        self._given = {}
+        self._virtual = VirtualCluster()
+        self._config = plain._config
+        self._first = plain._first
         for name, value in (plain._first | {"max_seconds": TIME_LIMIT} | values).items():
             self.widgets[name].value = value
         self._loading = False
@@ -149,8 +131,8 @@ class Controls:
         settings |= {name: self[name] for name in _PLAIN if not self.widgets[name].disabled}
         settings |= {"model": self._model(), "dataset": self["dataset"], "stragglers": self.stragglers()}
         settings["max_seconds"] = self["max_seconds"] or None
-        for name in "compression", "lr_scaling":
-            if settings.get(name) == "none":
+        for name in _ADVANCED:
+            if name in settings and SETTINGS[name].default is None and settings[name] in (NONE, 0):
                 del settings[name]
         if isinstance(settings["model"], Profile):
             del settings["dataset"]
@@ -159,9 +141,8 @@ class Controls:
         else:
             settings["lr"] = self.rate()
         if "global_batch_size" in settings:
-            del settings[
-                "batch_size" if self["batch_size"] == self._first["batch_size"] else "global_batch_size"
-            ]
+            slider_was_moved = self["batch_size"] != self._first["batch_size"]
+            del settings["global_batch_size" if slider_was_moved else "batch_size"]
         return settings
 
     def rate(self) -> float:
@@ -183,44 +164,30 @@ class Controls:
 
     def _model(self) -> Any:
         model = self["model"]
-        return Profile(model.split()[0]) if isinstance(model, str) and model.endswith(" profile") else model
+        if isinstance(model, str) and model.endswith(_PROFILE):
+            return Profile(model.removesuffix(_PROFILE))
+        return model
 
     def _row(self, names: Iterable[str]) -> Any:
         return widgets.HBox([self.widgets[name] for name in names])
 
     def _enable(self, _: object = None) -> None:
-        kvstore, kind, model = self["kvstore"], kind_of(self["kvstore"]), self["model"]
-        learns = not (isinstance(model, Profile) or str(model).endswith(" profile"))
-        applies = {
-            "servers": kind.servers,
-            "placement": kind.servers,
-            "priority": kind.servers,
-            "algorithm": kind.takes_algorithm,
-            "compression": kind.compressors is not None,
-            "max_lag": kvstore == "dist_ssp",
-            "local_steps": kvstore == "local_sgd",
-            "lamda": learns and self["optimizer"] == "dcasgd",
-            "async_scale": learns and kvstore in ("dist_async", "dist_ssp"),
-            **dict.fromkeys(("dataset", "lr", "momentum", "lr_scaling", "warmup_epochs"), learns),
-        }
-        for name, enabled in applies.items():
-            self.widgets[name].disabled = not enabled
+        """Grey out the controls that mean nothing beside the others' values."""
+        for name, widget in self.widgets.items():
+            if name in SETTINGS:
+                widget.disabled = not self._applies(name)
         self._virtual_row.layout.display = None if self["clock"] == "virtual" else "none"
 
-
-def _choice(description: str, names: Iterable[str], value: Any) -> Any:
-    """A dropdown of names. A value that is not among them, such as the user's own model, is added."""
-    options: dict[str, Any] = {name: name for name in names}
-    if not (isinstance(value, str) and value in options):
-        shown = "your arrays" if isinstance(value, tuple | list) else str(value)
-        shown = name_of(value) if shown.startswith("<") or len(shown) > 60 else shown
-        options[shown] = value = _Own(value)
-    return widgets.Dropdown(options=options, value=value, description=description)
-
-
-def _number(description: str, value: int, least: int = 1) -> Any:
-    return widgets.BoundedIntText(value, min=least, max=max(4096, value), description=description)
-
-
-def _options(settings: Any, name: str) -> tuple[str, ...]:
-    return get_args(settings.model_fields[name].annotation)
+    def _applies(self, name: str) -> bool:
+        traits = traits_of(self["kvstore"])
+        model = self["model"]
+        is_profile = isinstance(model, Profile) or str(model).endswith(_PROFILE)
+        if is_profile and SETTINGS[name].about.needs_data:
+            return False
+        if any(name in store.own_settings for store in STORES.values()):
+            return isinstance(self["kvstore"], str) and name in traits.own_settings
+        if name == "compression":
+            return traits.takes_compression != "none"
+        if name == "lamda":
+            return hasattr(OPTIMIZERS[self["optimizer"]], "lamda")
+        return True

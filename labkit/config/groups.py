@@ -1,0 +1,248 @@
+"""The settings of training, group by group. To add one, add a field here and read it where it matters.
+
+Names that a higher floor defines (stores, models, optimizers) are checked when the run is planned.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import TypeAdapter, field_validator
+
+from labkit.config.about import About, Group
+from labkit.config.from_text import fraction_or_dataset, name_or_json, name_or_position
+from labkit.config.validated import Count, Fraction, Index, NonNegative, Positive
+
+_RATE: TypeAdapter[float] = TypeAdapter(NonNegative)
+
+
+class ModelSettings(Group):
+    title = "Model"
+
+    model: Annotated[
+        Any,
+        About(
+            "A [built-in name, a `labkit.nn` model or a PyTorch module](models.md), or a "
+            "[`Profile`](virtual-cluster.md#profiles)"
+        ),
+    ] = "mlp"
+    loss: Annotated[Any, About("For a PyTorch module", default="cross-entropy", flag=False)] = None
+    dtype: Annotated[
+        Literal["float32", "float16"],
+        About(
+            "The [precision](algorithms.md#half-precision) of the passes and of the gradients",
+            control="precision",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = "float32"
+
+
+class DataSettings(Group):
+    title = "Data"
+
+    dataset: Annotated[
+        Any, About("[A name, a path, `(X, y)` or a PyTorch `Dataset`](data.md)", needs_data=True)
+    ] = "digits"
+    label: Annotated[
+        str | int | None,
+        About(
+            "The name or position of a table's column of labels",
+            default="found if it is clear",
+            from_text=name_or_position,
+        ),
+    ] = None
+    scale_features: Annotated[
+        bool, About("[Bring features to a size that trains](data.md#labels-and-scaling)")
+    ] = True
+    validation: Annotated[
+        Any,
+        About(
+            "A dataset, or a fraction to hold out. The same samples are held out whatever the seed",
+            default="the set's test part, else 0.2",
+            from_text=fraction_or_dataset,
+        ),
+    ] = None
+    top_k: Annotated[Count, About("For `top_k_accuracy`")] = 5
+
+
+class DurationSettings(Group):
+    title = "Duration"
+
+    epochs: Annotated[
+        Count | None, About("End after so many passes over the data", default="20, if no limit is given")
+    ] = None
+    steps: Annotated[
+        Count | None,
+        About("End after so many steps of each worker", default="none; 10 for a `Profile` with no limit"),
+    ] = None
+    max_seconds: Annotated[Positive | None, About("End after this long, on the run's own clock")] = None
+    checkpoint_every: Annotated[
+        Count | None, About("Steps between [checkpoints](checkpoints.md). One is always made at the end")
+    ] = None
+    resume: Annotated[str | None, About("A run to continue, or its folder")] = None
+
+
+class BatchSettings(Group):
+    title = "Batch"
+
+    batch_size: Annotated[
+        Count, About("The samples in each pass of a worker", live=True, affects_speed=True)
+    ] = 32
+    global_batch_size: Annotated[
+        Count,
+        About(
+            "The samples in a step of all workers together; give it in place of `batch_size`. "
+            "It may not exceed the dataset",
+            default="`batch_size` * `workers` * `accumulate`",
+            live=True,
+        ),
+    ] = 64
+    accumulate: Annotated[
+        Count, About("Backward passes in a step", control="accumulate", affects_speed=True)
+    ] = 1
+
+
+class UpdateSettings(Group):
+    title = "Updates"
+
+    optimizer: Annotated[
+        str,
+        About("The formulas are in `labkit/optimizer.py`", control="optimizer", affects_speed=True),
+    ] = "sgd"
+    lr: Annotated[
+        Any,
+        About(
+            "The learning rate: a number, or a function of the epochs gone by (a float)",
+            from_text=float,
+            live=True,
+            needs_data=True,
+        ),
+    ] = 0.03
+    momentum: Annotated[Fraction, About("For Adam, this is beta 1", control="momentum", needs_data=True)] = (
+        0.9
+    )
+    lamda: Annotated[
+        NonNegative,
+        About(
+            "How strongly `dcasgd` corrects a stale gradient. The default is MXNet's; gradients here are "
+            "divided by the global batch, so try 1,000",
+            control="DC-ASGD λ",
+            needs_data=True,
+        ),
+    ] = 0.04
+    wd: Annotated[NonNegative, About("Weight decay")] = 0.0
+    clip_norm: Annotated[
+        Positive | None,
+        About(
+            "The largest norm of the summed gradient, or of each async push. It makes the model one bucket, "
+            "so nothing overlaps",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = None
+    lr_epochs: Annotated[tuple[Positive, ...], About("The epochs at which the rate drops")] = ()
+    lr_factor: Annotated[Positive, About("What each drop multiplies the rate by")] = 0.1
+    warmup_epochs: Annotated[
+        NonNegative,
+        About("Epochs in which the rate rises linearly from zero", control="warm-up", needs_data=True),
+    ] = 0.0
+    lr_scaling: Annotated[
+        Literal["linear", "sqrt"] | None,
+        About("How the rate grows with `workers` * `accumulate`", control="lr scaling", needs_data=True),
+    ] = None
+
+    @field_validator("lr")
+    @classmethod
+    def _rate_or_function(cls, value: Any) -> Any:
+        if callable(value):
+            return value
+        try:
+            return _RATE.validate_python(value)
+        except ValueError:
+            raise ValueError("it should be a number from 0 up, or a function of the epoch") from None
+
+    @field_validator("lr_epochs", mode="before")
+    @classmethod
+    def _none_one_or_many_epochs(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, int | float) else value
+
+
+class ExchangeSettings(Group):
+    """A store lists, among its traits, those of these that only some stores read."""
+
+    title = "Exchange"
+
+    kvstore: Annotated[
+        Any,
+        About(
+            "A [store](algorithms.md#stores), or a `labkit.Strategy`", affects_speed=True, affects_layout=True
+        ),
+    ] = "dist_sync"
+    overlap: Annotated[
+        bool,
+        About("Send each bucket as soon as backward has finished it", control="overlap", affects_speed=True),
+    ] = True
+    priority: Annotated[
+        bool,
+        About(
+            "Slice shards to a million values, send the first layers first, and start the next forward pass "
+            "on them. Servers only",
+            control="priority",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = False
+    bucket_mb: Annotated[
+        NonNegative,
+        About(
+            "The most megabytes in a bucket. A layer is never split, so 0 gives one bucket a layer",
+            control="bucket (MB)",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = 25.0
+    placement: Annotated[
+        Literal["balanced", "hashed"],
+        About(
+            "Which server holds which shard. Hashing is MXNet's rule, and can make a hot server",
+            control="placement",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = "balanced"
+    algorithm: Annotated[
+        Any,
+        About(
+            "An [allreduce](algorithms.md#collectives) by name, or your function. For `allreduce` and "
+            "`local_sgd`",
+            control="algorithm",
+            affects_speed=True,
+        ),
+    ] = "auto"
+    compression: Annotated[
+        Any,
+        About(
+            'A [name](algorithms.md#compression), a dict such as `{"type": "topk", "ratio": 0.05}`, or a '
+            "`labkit.Compressor`",
+            from_text=name_or_json,
+            control="compression",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = None
+    max_lag: Annotated[
+        Index,
+        About("How many steps ahead `dist_ssp` lets a worker get", control="max lag", affects_speed=True),
+    ] = 2
+    local_steps: Annotated[
+        Count, About("Steps between the averages of `local_sgd`", control="local steps", affects_speed=True)
+    ] = 4
+    async_scale: Annotated[
+        Literal["global", "local"],
+        About(
+            "Which batch an async push is divided by. MXNet takes the local one, which can ruin training",
+            control="divide by",
+            needs_data=True,
+        ),
+    ] = "global"

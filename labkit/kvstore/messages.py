@@ -1,0 +1,137 @@
+"""All that workers and servers say to each other. An array, where there is one, travels beside these."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from labkit.comm.comm import Comm
+from labkit.comm.message import Message
+from labkit.kvstore.update import Update
+
+
+class ShardName(NamedTuple):
+    store: str
+    key: str
+    start: int  # of the shard within its key
+
+
+@dataclass(kw_only=True)
+class ShardRequest:
+    shard: ShardName
+    number: int | None = None  # which the reply quotes; None if no reply is wanted
+    priority: float = 0  # of the request, and of its reply
+
+
+@dataclass(kw_only=True)
+class Init(ShardRequest):
+    """From rank 0: make this shard. The array is its first value."""
+
+    whole: str  # the size and dtype of the whole key, in words
+    pushers: list[int]
+    servers: list[int]  # all that hold a part of the key
+    max_lag: float | None
+    compression: dict[str, Any] | None
+    shapes: list[Any]  # of the tensors in the shard, if they are compressed
+
+
+@dataclass(kw_only=True)
+class AwaitInit(ShardRequest):
+    """From the other ranks: reply once rank 0's `Init` has come."""
+
+    whole: str
+
+
+@dataclass(kw_only=True)
+class Exchange(ShardRequest):
+    """A push, a pull, or a push and then a pull."""
+
+    update: Update | None  # how to apply the array, which is a gradient; None if nothing is pushed
+    pull: bool
+    after: int  # the reply must include so many of the sender's pushes
+
+
+@dataclass(kw_only=True)
+class ReadState(ShardRequest):
+    """Reply with one slot of the optimizer's state. With no `slot`, only list them."""
+
+    after: int
+    slot: str | None = None
+
+
+@dataclass(kw_only=True)
+class ResetState(ShardRequest):
+    """Forget the optimizer's state, and count on from so many updates."""
+
+    updates: int
+
+
+@dataclass(kw_only=True)
+class WriteState(ShardRequest):
+    """The array is this slot of the optimizer's state."""
+
+    slot: str
+
+
+@dataclass(kw_only=True)
+class Close:
+    """The sender will push no more to this store, so nobody need wait for it."""
+
+    store: str
+
+
+@dataclass(kw_only=True)
+class Leave:
+    """The sender's last message. A server returns once it has one from every worker."""
+
+
+Request = ShardRequest | Close | Leave
+
+
+@dataclass(kw_only=True)
+class Reply:
+    number: int | None  # of the request
+    staleness: int = 0
+    overflowed: bool = False
+    error: str = ""
+    slots: dict[str, str] = field(default_factory=dict)  # to `ReadState`: each slot's dtype
+    updates: int = 0  # to `ReadState`
+
+
+class Received(NamedTuple):
+    """A request in a server's hands. Its array stays unread in `message` until it is needed."""
+
+    request: Any
+    message: Message
+
+    @property
+    def rank(self) -> int:
+        return self.message.source
+
+
+_VERBS = {verb.__name__: verb for verb in (*ShardRequest.__subclasses__(), Close, Leave)}
+
+
+def encode(request: Request) -> list[Any]:
+    """As plain data, which is all that a message's `meta` can hold."""
+    fields = vars(request)
+    if isinstance(request, Exchange) and request.update:
+        fields = fields | {"update": request.update.to_meta()}
+    return [type(request).__name__, fields]
+
+
+def decode(message: Message) -> Received:
+    verb, fields = message.meta
+    request = _VERBS[verb](**fields)
+    if isinstance(request, ShardRequest):
+        request.shard = ShardName(*request.shard)
+    if isinstance(request, Exchange) and request.update:
+        request.update = Update.from_meta(fields["update"])
+    return Received(request, message)
+
+
+def requests_of(comm: Comm) -> Comm:
+    """The group in which all requests travel, whatever their store."""
+    return comm.group(range(comm.size), "requests")
+
+
+def replies_of(comm: Comm, store: str) -> Comm:
+    return comm.group(range(comm.size), f"replies of {store}")

@@ -1,0 +1,227 @@
+"""Stores whose weights live on parameter servers, from a worker's side.
+
+Each key is cut into shards, which are spread over the servers. The three stores at the end of this file
+differ in one number: how far a worker may get ahead of the others.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from labkit.comm.channel import NOTHING
+from labkit.comm.collectives import wait_all
+from labkit.comm.comm import Comm
+from labkit.comm.endpoint import Handle
+from labkit.compression.codec import Codec
+from labkit.compression.compressors import compressor_to_meta
+from labkit.config.groups import ExchangeSettings
+from labkit.device import Array, Cost, Shape, namespace
+from labkit.kvstore.client import Call, Client
+from labkit.kvstore.messages import AwaitInit, Exchange, Init, ReadState, ResetState, ShardName, WriteState
+from labkit.kvstore.placement import place, shapes_between
+from labkit.kvstore.store import OwnState, Store
+from labkit.kvstore.traits import Traits, built_in
+from labkit.kvstore.update import Update, slots_of
+from labkit.optimizer import State
+
+
+@dataclass
+class _RemoteShard:
+    """What a worker knows of one shard."""
+
+    name: ShardName
+    server: int
+    part: slice  # of its key
+    shapes: list[Shape]  # of the tensors in it, if they are compressed
+    codec: Codec | None
+
+
+@dataclass
+class _Key:
+    size: int
+    shards: list[_RemoteShard]
+    last_call: Call | None = None
+    last_priority: float = 0
+
+
+class ServerStore(Store, Traits):
+    has_servers = True
+    takes_compression = "any"
+    own_settings = frozenset({"servers", "placement", "priority"})
+
+    def __init__(self, comm: Comm, settings: ExchangeSettings):
+        super().__init__(comm, traits=self)
+        self.settings = settings
+        self.pushed: Counter[str] = Counter()  # by key
+        self._client = Client(comm, self.tag)
+        self._keys: dict[str, _Key] = {}
+        self._closed = False
+
+    def max_lag(self) -> float | None:
+        """How many steps a worker may be ahead of the slowest when it pulls.
+
+        With None the store is synchronous: servers sum a round of pushes, one from each of the `pushers`.
+        With a number they apply each push as it arrives.
+        """
+        return None
+
+    def init(self, key: str, value: Array, shapes: Sequence[Shape], barrier: bool = True) -> None:
+        shards = self._cut(key, value.size, shapes)
+        self._keys[key] = _Key(value.size, shards)
+        whole = f"{value.size} {value.dtype} values"
+        call = self._client.new_call()
+        for shard in shards:
+            if self.comm.rank == 0:
+                request = Init(
+                    shard=shard.name,
+                    whole=whole,
+                    pushers=self.pushers,
+                    servers=sorted({each.server for each in shards}),
+                    max_lag=self.max_lag(),
+                    compression=compressor_to_meta(self.compressor) if self.compressor else None,
+                    shapes=shard.shapes,
+                )
+                self._client.ask(call, shard.server, request, value[shard.part])
+            elif barrier:
+                self._client.ask(call, shard.server, AwaitInit(shard=shard.name, whole=whole))
+        call.wait()
+
+    def exchange(
+        self, key: str, grads: Array | None, out: Array | None, update: Update, priority: float = 0
+    ) -> Handle:
+        if grads is not None:
+            self.pushed[key] += 1
+        return self.send(key, grads, out, update, priority, after=self.pushed[key])
+
+    def send(
+        self, key: str, grads: Array | None, out: Array | None, update: Update, priority: float, after: int
+    ) -> Call:
+        """Send an exchange to the key's shards. They answer a pull only `after` so many of our pushes."""
+        entry = self._keys[key]
+        if entry.last_call and (entry.last_call.unanswered or entry.last_call.lent):
+            priority = min(priority, entry.last_priority)  # never overtake an earlier call for the same key
+        call = self._client.new_call()
+        entry.last_call = call
+        entry.last_priority = priority
+        for shard in entry.shards:
+            request = Exchange(
+                shard=shard.name,
+                update=None if grads is None else update,
+                pull=out is not None,
+                after=after,
+                priority=priority,
+            )
+            push = NOTHING if grads is None else self._packed(shard, grads)
+            into = None if out is None else out[shard.part]
+            if self.in_step and not request.pull:  # whoever pulls next waits for this push's round
+                self._client.tell(call, shard.server, request, push)
+            else:
+                self._client.ask(call, shard.server, request, push, into, update.step)
+        return call
+
+    def flush(self) -> None:
+        self._client.flush()
+
+    def agree(self, values: dict[str, Array]) -> None:
+        if self.identical:
+            return
+        self.close()
+        self.comm.barrier()  # now the servers have every push
+        wait_all(self.exchange(key, None, value, Update()) for key, value in values.items())
+
+    def close(self) -> None:
+        """Tell the servers that this worker will push no more, so that it holds nobody back."""
+        if not self._closed:
+            self._closed = True
+            self._client.close()
+        self.flush()
+
+    def optimizer_state(self, key: str) -> State:
+        """It includes this worker's earlier pushes."""
+        entry = self._keys[key]
+        state: State = {}
+        for shard in entry.shards:
+            listing = self._client.ask_and_wait(
+                shard.server, ReadState(shard=shard.name, after=self.pushed[key])
+            )
+            state["t"] = listing.updates
+            for slot, dtype in listing.slots.items():
+                if slot not in state:
+                    state[slot] = np.empty(entry.size, dtype)
+                request = ReadState(shard=shard.name, after=self.pushed[key], slot=slot)
+                self._client.ask_and_wait(shard.server, request, into=state[slot][shard.part])
+        return state
+
+    def restore_optimizer_state(self, key: str, state: State) -> None:
+        if self.comm.rank != 0:
+            return
+        for shard in self._keys[key].shards:
+            self._client.ask_and_wait(shard.server, ResetState(shard=shard.name, updates=state.get("t", 0)))
+            for slot, values in slots_of(state).items():
+                request = WriteState(shard=shard.name, slot=slot)
+                self._client.ask_and_wait(shard.server, request, values[shard.part])
+
+    def own_state(self, key: str) -> OwnState:
+        states = [shard.codec.state for shard in self._keys[key].shards if shard.codec]
+        residuals = [state["residual"] for state in states if "residual" in state]
+        residual = namespace(residuals[0]).concatenate(residuals) if residuals else None
+        return OwnState(residual, {"tensors": [state.get("tensors", {}) for state in states]})
+
+    def restore_own_state(self, key: str, own: OwnState) -> None:
+        for number, shard in enumerate(self._keys[key].shards):
+            if shard.codec and own.residual is not None:
+                shard.codec.state["residual"] = own.residual[shard.part].copy()
+            if shard.codec and own.rest:
+                shard.codec.state["tensors"] = own.rest["tensors"][number]
+
+    def _cut(self, key: str, size: int, shapes: Sequence[Shape]) -> list[_RemoteShard]:
+        servers = len(self.comm.servers)
+        shards = []
+        for where in place(key, size, servers, self.settings.placement, sliced=self.settings.priority):
+            name = ShardName(self.tag, key, where.start)
+            pieces = shapes_between(shapes, where.start, where.stop) if self.compressor else []
+            codec = Codec(self.comm, self.compressor, pieces, {}) if self.compressor else None
+            shards.append(_RemoteShard(name, where.server, slice(where.start, where.stop), pieces, codec))
+        return shards
+
+    def _packed(self, shard: _RemoteShard, grads: Array) -> Array:
+        """The shard's part of the gradient, as it travels."""
+        part = grads[shard.part]
+        if shard.codec is None:
+            return part
+        with self.comm.work("copy", Cost(kernels=1, bytes=4 * part.nbytes), key=shard.name.key):
+            return shard.codec.pack(part)
+
+
+@built_in("dist_sync")
+class SyncStore(ServerStore):
+    """Servers wait for a push from every worker, and make one update from their sum."""
+
+
+@built_in("dist_async")
+class AsyncStore(ServerStore):
+    """Servers apply each push as it arrives. Nobody waits, but gradients come from old weights."""
+
+    in_step = False
+    waits_for_others = "never"
+    own_settings = ServerStore.own_settings | {"async_scale"}
+
+    def max_lag(self) -> float:
+        return math.inf
+
+
+@built_in("dist_ssp")
+class BoundedStore(AsyncStore):
+    """Asynchronous, except that a worker that is `max_lag` steps ahead of the slowest waits for it.
+
+    Ho et al., "More Effective Distributed ML via a Stale Synchronous Parallel Parameter Server" (2013).
+    """
+
+    waits_for_others = "at times"
+    own_settings = AsyncStore.own_settings | {"max_lag"}
+
+    def max_lag(self) -> float:
+        return self.settings.max_lag

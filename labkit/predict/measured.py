@@ -1,0 +1,161 @@
+"""The replay of a measured run, whose hardware must be worked out from its times.
+
+Computing takes what it took the median worker. Links get the bandwidth that would explain the wait.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labkit.analysis import evidence, stragglers
+from labkit.analysis.steady import SteadyState
+from labkit.config import units
+from labkit.config.cluster import VirtualCluster
+from labkit.config.settings import Config
+from labkit.config.straggler import Straggler
+from labkit.device import Cost
+from labkit.errors import ConfigError
+from labkit.kvstore.registry import traits_of
+from labkit.nn.hollow import HollowBlueprint
+from labkit.nn.model import LayerInfo
+from labkit.optimizer import OPTIMIZERS
+from labkit.predict.replay import Replay, as_bandwidth, final_settings, recorded_layers
+from labkit.record.record import Record
+
+_BYTES = 4  # of a parameter
+_INSTANT = 1e-9  # seconds; stands in for none at all, so that a speed stays finite
+_MOST_FITS = 4  # virtual runs, to find a measured run's bandwidth
+_CLOSE_ENOUGH = 0.02  # of a step
+_NO_OVERHEADS: dict[str, Any] = {"gpu": "cpu", "launch_time": "0 us"}  # the measured times include them
+_IDEAL_LINKS: dict[str, Any] = {"latency": "0 us", "message_cost": "0 us", "link_efficiency": 1}
+
+
+def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
+    """Its bandwidth is a first guess, for `fit_bandwidth` to improve."""
+    if steady.steps.empty or steady.spans.empty:
+        raise ConfigError("what_if needs the times of a run's phases, and this run has none.")
+    settings = _settings(steady, config)
+    layers = recorded_layers(steady.record) or _layers_from_transfers(steady)
+    own_work = stragglers.own_work(steady).groupby("rank").mean()
+    usual = own_work.quantile(0.5, interpolation="lower")  # seconds in each phase
+    model = _timed_model(steady, layers, usual, samples=settings["batch_size"] * settings["accumulate"])
+    nbytes = _BYTES * model.parameters
+
+    settings["stragglers"] = _slow_workers(steady, excess=own_work - usual)
+    servers = evidence.servers(steady)
+    if len(servers):
+        slow_servers = _slow_servers(servers, steady.step)
+        settings["stragglers"] += slow_servers
+        working = servers["working"].sum() - sum(each.delay for each in slow_servers)
+        speeds = _server_speeds(settings, nbytes, working, steady.in_step)
+    else:
+        speeds = _worker_speeds(settings, nbytes, usual["update"])
+
+    has_flops = any(layer.forward.flops for layer in layers)
+    timed_by_flops = HollowBlueprint(layers) if has_flops else None
+    if steady.alone:  # no link was measured, so it gets the default network
+        return Replay(model, settings, VirtualCluster(**_NO_OVERHEADS, **speeds), timed_by_flops)
+    cluster = VirtualCluster(**_NO_OVERHEADS, **_IDEAL_LINKS, **speeds)
+    waiting = max(steady.exposed, steady.step / 100)
+    return Replay(model, settings, cluster, timed_by_flops).with_bandwidth(2 * nbytes / waiting)
+
+
+def fit_bandwidth(replay: Replay, steady: SteadyState, simulate: Callable[[Replay], Record]) -> Replay:
+    """Adjust the bandwidth until the replay waits for communication as long as the run did."""
+    if steady.alone:
+        return replay
+    for _ in range(_MOST_FITS):
+        replayed = SteadyState(simulate(replay))
+        too_slow_by = replayed.step - steady.step
+        if abs(too_slow_by) < _CLOSE_ENOUGH * steady.step:
+            break
+        wanted_wait = max(replayed.exposed - too_slow_by, replayed.exposed / 10, _INSTANT)
+        factor = float(np.clip(replayed.exposed / wanted_wait, 0.2, 10))
+        # Only part of a transfer is exposed, and that part changes faster than the whole: so go gently.
+        replay = replay.with_bandwidth(units.bytes_per_second(replay.cluster.bandwidth) * factor**0.8)
+    return replay
+
+
+def _settings(steady: SteadyState, config: Config) -> dict[str, Any]:
+    settings = final_settings(steady.record, config)
+    if steady.record.info.source:  # another program's job, whose settings are mostly unknown
+        settings["kvstore"] = config.kvstore or "dist_sync"
+        settings["batch_size"] = int(steady.steps["samples"].median())
+        settings["bucket_mb"] = 0
+        settings["servers"] = 1
+    return settings
+
+
+def _layers_from_transfers(steady: SteadyState) -> list[LayerInfo]:
+    """A trace tells nothing of layers, so each collective of a typical step stands for one."""
+    transfers = steady.transfers[steady.transfers["row"] >= 0]
+    counts = transfers["row"].value_counts()  # of each step
+    typical_steps = counts[counts == counts.quantile(0.5, "higher")].index
+    of_one_step = transfers[transfers["row"].isin(typical_steps[:1]) & (transfers["bytes"] > 0)]
+    sizes: list[Any] = of_one_step.sort_values("start", ascending=False)["bytes"].tolist()
+    if not sizes:
+        raise ConfigError("what_if needs the sizes of a run's transfers, and this source does not give them.")
+    layers = []
+    for number, size in enumerate(sizes):
+        name = f"bucket{number}"
+        cost = Cost(seconds=size)  # only its share of the total matters
+        layers.append(LayerInfo(name, {name: (max(size // _BYTES, 1),)}, cost, cost))
+    return layers
+
+
+def _timed_model(
+    steady: SteadyState, layers: list[LayerInfo], usual: pd.Series, samples: int
+) -> HollowBlueprint:
+    """Share the passes' measured seconds among the layers, as their costs were shared."""
+    backward = usual.get("backward", 0.0)
+    forward = usual.drop(["update", "backward"], errors="ignore").sum()  # and all else that comes first
+    if steady.alone:  # it waited only for its own threads
+        forward += steady.exposed
+    costs = [layer.forward.seconds or layer.forward.flops or 1e-12 for layer in layers]
+    total = sum(costs)
+    timed = []
+    for layer, cost in zip(layers, costs, strict=True):
+        share = cost / total
+        timed.append(
+            replace(layer, forward=Cost(forward / samples * share), backward=Cost(backward / samples * share))
+        )
+    return HollowBlueprint(timed)
+
+
+def _server_speeds(settings: dict[str, Any], nbytes: int, seconds: float, in_step: bool) -> dict[str, Any]:
+    """From the bytes that the servers stream through memory in a step, and the `seconds` that they work."""
+    summing = 3 * nbytes * settings["workers"]
+    updates = 1 if in_step else settings["workers"]
+    updating = updates * OPTIMIZERS[settings["optimizer"]].passes() * nbytes
+    speed = as_bandwidth((summing + updating) / max(seconds, _INSTANT))
+    return {"server_bandwidth": speed, "memory_bandwidth": "1000000 GB/s"}
+
+
+def _worker_speeds(settings: dict[str, Any], nbytes: int, seconds: float) -> dict[str, Any]:
+    """From the bytes that a worker's update streams through memory, and the `seconds` that it takes."""
+    updating: float = OPTIMIZERS[settings["optimizer"]].passes() * nbytes
+    if traits_of(settings["kvstore"]).shards_state:
+        updating /= settings["workers"]
+    speed = as_bandwidth(updating / max(seconds, _INSTANT))
+    return {"memory_bandwidth": speed, "server_bandwidth": speed}
+
+
+def _slow_workers(steady: SteadyState, excess: pd.DataFrame) -> list[Straggler]:
+    """`excess` is each worker's seconds in each phase, beyond those that the replay gives to all."""
+    found = stragglers.straggler(steady)
+    if found is None:
+        return []
+    over: Any = excess.loc[found.rank]
+    phase: Any = found.phase if found.phase in ("forward", "backward", "copy", "update") else "data"
+    return [Straggler(rank=found.rank or 0, phase=phase, delay=max(over.sum(), over[found.phase]))]
+
+
+def _slow_servers(servers: pd.DataFrame, step: float) -> list[Straggler]:
+    """Those that take far longer over each byte than the usual one does."""
+    usual_pace = (servers["working"] / servers["bytes_in"]).quantile(0.5, "lower")
+    over: Any = servers["working"] - usual_pace * servers["bytes_in"]
+    slow = over[(over > servers["working"] / 2) & (over > 0.1 * step)]
+    return [Straggler(rank=server, phase="update", delay=delay) for server, delay in slow.items()]

@@ -1,0 +1,22 @@
+"""The names that a setting takes, for the command's help and the dashboard's lists."""
+
+from collections.abc import Collection
+
+from labkit.comm.allreduce import ALGORITHMS
+from labkit.compression.compressors import COMPRESSORS
+from labkit.config.catalog import SETTINGS
+from labkit.kvstore.registry import STORES
+from labkit.optimizer import OPTIMIZERS
+
+
+def choices_of(setting: str) -> list[str]:
+    """Empty for a setting that is no choice among names. Some also take the user's own objects."""
+    defined_by_code: dict[str, Collection[str]] = {
+        "kvstore": STORES,
+        "optimizer": OPTIMIZERS,
+        "algorithm": ["auto", *ALGORITHMS],
+        "compression": COMPRESSORS,
+    }
+    if SETTINGS[setting].kind != "string":
+        return []
+    return list(defined_by_code.get(setting, SETTINGS[setting].choices))

@@ -1,0 +1,116 @@
+"""The part of a `Run` that follows and steers it. What starts or resumes a run needs no more than this."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from labkit.analysis import summary
+from labkit.config.catalog import LIVE_SETTINGS
+from labkit.config.deployment import Deployment
+from labkit.config.plain import to_plain
+from labkit.config.settings import Config, check_batch
+from labkit.errors import ConfigError, RunError
+from labkit.record.record import Record
+from labkit.runs.driver import Driver
+
+_SHORT_WAIT = 0.2  # seconds; on Windows, Ctrl-C cannot interrupt a long one
+
+
+class RunHandle:
+    """A run that was loaded has no `driver`."""
+
+    def __init__(self, record: Record, config: Deployment, path: Path | None, driver: Driver | None = None):
+        self._record = record
+        self._config = config
+        self._latest = config  # with the live changes that have been asked for
+        self._path = path
+        self._driver = driver
+
+    @classmethod
+    def _of(cls, other: "RunHandle") -> Self:
+        return cls(other._record, other._config, other._path, other._driver)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name}: {summary.headline(self._record)}>"
+
+    @property
+    def name(self) -> str:
+        return self._record.info.name
+
+    @property
+    def path(self) -> Path | None:
+        """The folder in which it is saved."""
+        return self._path
+
+    @property
+    def config(self) -> Any:
+        """The settings that it started with, as attributes."""
+        return self._config
+
+    @property
+    def status(self) -> str:
+        """One of "queued", "running", "finished", "stopped" and "failed"."""
+        return self._record.info.status
+
+    @property
+    def error(self) -> RunError | None:
+        """Why it failed."""
+        if self._record.info.error is None:
+            return None
+        error = RunError(**self._record.info.error)
+        error.run = self
+        return error
+
+    def set(self, **changes: Any) -> None:
+        """Change `lr`, `batch_size`, `global_batch_size` or `stragglers` in the running job."""
+        for name in changes:
+            if name not in LIVE_SETTINGS:
+                raise ConfigError(f"{name} cannot change in a running job; {', '.join(LIVE_SETTINGS)} can.")
+        if callable(changes.get("lr")):
+            raise ConfigError("In a running job, lr can be set to a number but not to a function.")
+        if self._driver is None or self._driver.ended.is_set() or not isinstance(self._latest, Config):
+            raise RunError(f"The run is {self.status}, so its settings can no longer change.")
+        latest = self._latest.changed(**changes)
+        check_batch(latest, self._record.info.data.get("train"))
+        self._latest = latest
+        if changes:
+            self._driver.change(settings={name: to_plain(getattr(latest, name)) for name in changes})
+
+    def stop(self) -> None:
+        """Let every worker finish the step that they agree on, and save a checkpoint. It returns at once."""
+        if self._driver:
+            self._driver.stop()
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Block until it ends. Raise `RunError` if it failed, or `TimeoutError` if it is still going."""
+        try:
+            ended = self._wait_for_end(math.inf if timeout is None else timeout)
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        if not ended:
+            raise TimeoutError(f"The run is still {self.status} after {timeout:g} s.")
+        if error := self.error:
+            raise error
+        return self
+
+    def _wait_for_end(self, seconds: float) -> bool:
+        if self._driver is None:
+            return True
+        deadline = time.monotonic() + seconds
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            if self._driver.ended.wait(min(_SHORT_WAIT, left)):
+                return True
+            if time.monotonic() >= deadline:
+                return False
+
+    def _interrupt(self) -> None:
+        """The first Ctrl-C stops the run in good order; a second aborts it."""
+        if self._driver:
+            self._driver.stop()
+            try:
+                self._wait_for_end(math.inf)
+            finally:
+                self._driver.abort()

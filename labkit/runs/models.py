@@ -1,0 +1,32 @@
+"""From the setting `model` to a blueprint."""
+
+import sys
+from typing import Any
+
+from labkit.config.groups import ModelSettings
+from labkit.errors import ConfigError, check_choice
+from labkit.nn.model import Blueprint
+from labkit.nn.zoo import MODELS
+
+
+def is_torch_module(model: Any) -> bool:
+    """PyTorch is never imported just to ask."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def blueprint_of(settings: ModelSettings) -> Blueprint:
+    model = settings.model
+    if is_torch_module(model):
+        from labkit.pytorch.module import TorchBlueprint
+
+        return TorchBlueprint(model, settings.loss)
+    if settings.loss is not None:
+        raise ConfigError("loss is for a PyTorch model; labkit's own use cross-entropy.")
+    if isinstance(model, Blueprint):
+        return model
+    if not isinstance(model, str):
+        raise ConfigError(
+            f"model={model!r:.80} should be a name, a labkit.nn or PyTorch model, or a Profile."
+        )
+    check_choice("model", model, MODELS)
+    return MODELS[model]()

@@ -1,0 +1,83 @@
+"""From a plan to a job for the runtime, and a record for what comes of it."""
+
+import dataclasses
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from labkit.compression.compressors import make_compressor
+from labkit.config.deployment import Deployment
+from labkit.kvstore.registry import name_of, traits_of
+from labkit.kvstore.server import serve
+from labkit.record.record import Record
+from labkit.record.storage import Journal, new_run_folder
+from labkit.runs.driver import Driver, new_record
+from labkit.runs.handle import RunHandle
+from labkit.runs.plan import Plan, make_plan
+from labkit.runs.runtimes import runtime_for
+from labkit.runtime.job import Job, pack, pack_program
+from labkit.runtime.runtime import Runtime
+from labkit.training import loop
+
+
+def start_run(
+    settings: dict[str, Any],
+    cluster: Any,
+    pace: float | None = None,
+    after: RunHandle | None = None,
+    saved: bool = True,
+) -> RunHandle:
+    """Check the settings, and return as soon as the run is on its way.
+
+    On the virtual clock, at most `pace` steps are played in a real second. `after` is a run to stop first,
+    and whose Dask workers to take over, once the settings have proved good.
+    """
+    runtime = runtime_for(cluster)
+    plan = make_plan(settings, runtime)
+    config = plan.config
+    job = job_for(plan, pace)
+
+    name = config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}"
+    folder = new_run_folder(name) if saved else None
+    if folder and not config.name:
+        name = folder.name  # which has a number if the name was taken
+    record = record_for(plan, name, runtime)
+    journal = Journal(record, folder) if folder else None
+    previous = after._driver if after else None
+    driver = Driver(job, record, runtime, partial(_conclude, record), journal, previous)
+    return RunHandle(record, config, folder, driver)
+
+
+def job_for(plan: Plan, pace: float | None = None) -> Job:
+    config = plan.config
+    # The data travels apart, so that a cluster that has it already is not sent it again.
+    for_workers = config.model_copy(
+        update={"model": plan.blueprint, "loss": None, "dataset": None, "validation": None}
+    )
+    worker = partial(loop.train, for_workers, plan.resumption)
+    server = partial(serve, compressor=make_compressor(config.compression))
+    return Job(
+        deployment=Deployment.within(config),
+        program=pack_program(worker, server),
+        data=pack(plan.data),
+        data_token=plan.data.token() if plan.data else "",
+        pace=pace,
+        memory=plan.memory,
+    )
+
+
+def record_for(plan: Plan, name: str, runtime: Runtime) -> Record:
+    record = new_record(name, plan.config, runtime)
+    info = record.info
+    info.waits_for_others = traits_of(plan.config.kvstore).waits_for_others
+    info.layers = [dataclasses.asdict(layer) for layer in plan.layers]
+    if plan.data:
+        info.data = plan.data.summary()
+    if plan.resumption:
+        info.resumed = {"step": plan.resumption.checkpoint.step, "seen": plan.resumption.seen}
+    return record
+
+
+def _conclude(record: Record, results: list[loop.Result]) -> str:
+    record.weights = results[0].weights
+    return "stopped" if any(result.stopped for result in results) else "finished"

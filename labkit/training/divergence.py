@@ -1,0 +1,35 @@
+"""A clear end to a run whose numbers have stopped being finite."""
+
+import math
+from typing import NoReturn
+
+from labkit.device import Array, square_norm
+from labkit.nn.model import Model
+
+
+def is_finite(x: Array) -> bool:
+    return math.isfinite(square_norm(x))
+
+
+def check_loss(model: Model, step: int, loss: float, inputs: Array | None) -> None:
+    """A `Profile` has no `inputs`, and no loss."""
+    if inputs is not None and not math.isfinite(loss):
+        layer = model.overflowing_layer(inputs)
+        diverged(model, step, f"the output of {layer}" if layer else "the loss")
+
+
+def check_weights(model: Model, step: int) -> None:
+    if not is_finite(model.weights):
+        diverged(model, step, "a weight")
+
+
+def diverged(model: Model, step: int, otherwise: str, grads_from: int | None = None) -> NoReturn:
+    """Name the first weight that is not finite, else the last such gradient from a layer on."""
+    suspects = model.named(model.weights)
+    if grads_from is not None:
+        grads = model.named(model.grads)
+        names = [name for layer in model.layers[grads_from:] for name in layer.tensors]
+        suspects |= {f"the gradient of {name}": grads[name] for name in reversed(names)}
+    culprits = (name for name, values in suspects.items() if not is_finite(values.reshape(-1)))
+    culprit = next(culprits, otherwise)
+    raise FloatingPointError(f"at step {step}, {culprit} is NaN or infinite; try a lower lr, or clip_norm")

@@ -1,0 +1,73 @@
+"""How far a worker has come: its step, its epoch, and the loss so far in that epoch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from labkit.comm.comm import Comm
+from labkit.comm.work import current_lane
+from labkit.config.groups import DurationSettings
+from labkit.config.settings import Config
+from labkit.data.dataset import Dataset
+from labkit.data.sampler import Sampler, Share
+from labkit.training.learning_rate import learning_rate
+
+
+@dataclass
+class Step:
+    number: int
+    epoch: int
+    config: Config  # as it stands at this step
+    share: Share  # this worker's part of the global batch
+    learning_rate: float
+    start: float
+    end: float = 0.0
+    loss: float = 0.0  # summed over this worker's samples
+
+    @property
+    def samples(self) -> int:
+        return len(self.share.rows)
+
+
+class Losses(NamedTuple):
+    total: float = 0.0
+    samples: float = 0.0
+
+
+class Progress:
+    def __init__(self, comm: Comm, data: Dataset | None, seed: int):
+        self.step = 0  # the next to be taken
+        self.epoch = 0
+        self.losses = Losses()  # of this epoch
+        self.sampler = Sampler(len(data.train) if data else None, seed)
+        self._comm = comm
+
+    def begin_step(self, config: Config) -> Step:
+        current_lane().step = self.step  # which labels the spans from here on
+        start = self._comm.time()
+        epochs_before = self.sampler.epochs
+        share = self.sampler.take(config.global_batch_size, self._comm.rank, self._comm.size)
+        passes = config.workers * config.accumulate
+        rate = learning_rate(config, passes, epochs_before, self.sampler.epochs)
+        return Step(self.step, self.epoch, config, share, rate, start)
+
+    def end_step(self, step: Step) -> None:
+        step.end = self._comm.time()
+        self.losses = Losses(self.losses.total + step.loss, self.losses.samples + step.samples)
+        self.step += 1
+
+    def take_losses(self) -> Losses:
+        """Those of the epoch that has ended. The count starts again."""
+        losses = self.losses
+        self.losses = Losses()
+        return losses
+
+    def has_crossed_epoch(self) -> bool:
+        return self.sampler.epochs >= self.epoch + 1
+
+    def has_reached_limit(self, limits: DurationSettings) -> bool:
+        if limits.steps is not None and self.step >= limits.steps:
+            return True
+        return limits.epochs is not None and self.sampler.epochs >= limits.epochs
+
+    def checkpoint_is_due(self, limits: DurationSettings) -> bool:
+        return limits.checkpoint_every is not None and self.step % limits.checkpoint_every == 0

@@ -1,0 +1,112 @@
+"""Putting a worker back into the state of a checkpoint, which may be from other workers or another store."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from labkit.comm.comm import Comm
+from labkit.device import Array, beside
+from labkit.kvstore.store import OwnState, Store
+from labkit.kvstore.update import MASTER
+from labkit.nn.model import Model
+from labkit.record.checkpoint import Checkpoint
+from labkit.training.buckets import Bucket
+from labkit.training.plain_state import unflatten
+from labkit.training.precision import LossScale
+from labkit.training.progress import Losses, Progress
+
+
+@dataclass
+class Resumption:
+    """In the same layout each rank gets back exactly what it had. In another, replicas are averaged."""
+
+    checkpoint: Checkpoint
+    same_layout: bool
+    same_optimizer: bool  # else its state starts afresh
+
+    @property
+    def seen(self) -> int:
+        """Samples so far. Async workers, which were at different steps, all go back to the slowest's."""
+        return min(info["seen"] for info in self.checkpoint.info)
+
+    def restore_weights(self, model: Model) -> None:
+        """Before the store begins, and gives every worker rank 0's."""
+        replicas = self._by_rank(model, f"optimizer/{MASTER}") or self._by_rank(model, "weights")
+        model.weights[...] = beside(model.weights, _mean(replicas))
+
+    def restore_store(self, model: Model, store: Store, buckets: list[Bucket]) -> None:
+        """Every worker calls it, after the store has begun."""
+        rank = store.comm.rank
+        source = rank if self.same_layout and store.traits.local else 0  # whose piece has our shared state
+        if self.same_layout:  # a master copy may round differently, and replicas may differ
+            model.weights[...] = beside(model.weights, self._by_rank(model, "weights")[source])
+        self._restore_buffers(model, rank)
+        slots = self._optimizer_slots(model, source)
+        residual = self._residuals(model, store).get(rank)
+        for bucket in buckets:
+            state = {slot: flat[bucket.part] for slot, flat in slots.items()}
+            store.restore_optimizer_state(bucket.key, state | {"t": self._updates(bucket, source)})
+            owed = None if residual is None else beside(model.weights, residual[bucket.part])
+            store.restore_own_state(bucket.key, OwnState(owed, self._own_state(model, bucket, rank)))
+
+    def restore_progress(self, comm: Comm, progress: Progress, loss_scale: LossScale) -> None:
+        slowest = min(self.checkpoint.info, key=lambda info: info["seen"])
+        progress.step = self.checkpoint.step
+        progress.epoch = slowest["epoch"]
+        progress.sampler.seen = self.seen
+        # The epoch's losses so far are dealt out, so that each old worker's count once.
+        losses = np.array([info["losses"] for info in self.checkpoint.info])
+        progress.losses = Losses(*losses[comm.rank :: comm.size].sum(axis=0).tolist())
+        if loss_scale.active and slowest["loss_scale"]:
+            loss_scale.value, loss_scale.steps_unchanged = slowest["loss_scale"]
+
+    def _restore_buffers(self, model: Model, rank: int) -> None:
+        old_ranks = range(len(self.checkpoint.info))
+        for name, buffer in model.buffers.items():
+            saved = {each: self.checkpoint.tensors[f"{each}/buffers/{name}"] for each in old_ranks}
+            values = saved[rank] if self.same_layout else _mean(saved)
+            buffer[...] = beside(buffer, np.asarray(values, buffer.dtype))
+
+    def _optimizer_slots(self, model: Model, source: int) -> dict[str, Array]:
+        """Those that the new run has a use for."""
+        saved = {name.partition("/")[0] for name in self.checkpoint.under(f"{source}/optimizer/")}
+        slots = {}
+        for slot in sorted(saved):
+            wanted = model.weights.dtype == "float16" if slot == MASTER else self.same_optimizer
+            if wanted:
+                replicas = self._by_rank(model, f"optimizer/{slot}")
+                slots[slot] = replicas[source] if self.same_layout else _mean(replicas)
+        return slots
+
+    def _updates(self, bucket: Bucket, source: int) -> int:
+        if not self.same_optimizer:
+            return 0
+        by_bucket = self.checkpoint.info[source]["t"]
+        return by_bucket.get(bucket.key, max(by_bucket.values()))
+
+    def _residuals(self, model: Model, store: Store) -> dict[int, Array]:
+        """What compression has yet to send, by rank. In a new layout, all who push get an equal share."""
+        residuals = self._by_rank(model, "residual")
+        if self.same_layout or not residuals:
+            return residuals
+        share = sum(residuals.values()) / len(store.pushers)
+        return dict.fromkeys(store.pushers, share)
+
+    def _own_state(self, model: Model, bucket: Bucket, rank: int) -> dict[str, Array]:
+        if not self.same_layout:
+            return {}
+        saved = self.checkpoint.info[rank]["own"][bucket.key]
+        return unflatten(saved, self.checkpoint.under(f"{rank}/"), model.weights)
+
+    def _by_rank(self, model: Model, kind: str) -> dict[int, Array]:
+        """The tensors of one kind, laid out like the weights, of each rank that saved any."""
+        names = [name for layer in model.layers for name in layer.tensors]
+        flats = {}
+        for rank in range(len(self.checkpoint.info)):
+            if tensors := self.checkpoint.under(f"{rank}/{kind}/"):
+                flats[rank] = np.concatenate([tensors[name].reshape(-1) for name in names])
+        return flats
+
+
+def _mean(by_rank: dict[int, Array]) -> Array:
+    return np.mean(list(by_rank.values()), axis=0)

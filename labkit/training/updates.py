@@ -1,0 +1,44 @@
+"""What a step's gradient is multiplied by, and how the optimizer is to apply it."""
+
+from typing import Any, NamedTuple
+
+from labkit.config.groups import ExchangeSettings, UpdateSettings
+from labkit.kvstore.traits import Traits
+from labkit.kvstore.update import Update
+from labkit.optimizer import OPTIMIZERS, Optimizer
+from labkit.training.precision import LossScale
+from labkit.training.progress import Step
+
+
+class UpdatePlan(NamedTuple):
+    scale: float  # of the summed loss, before it is differentiated
+    update: Update
+    must_be_finite: bool  # an overflow now is divergence, and not something that a lower loss scale cures
+
+
+class UpdatePlanner:
+    def __init__(self, dtype: str, traits: Traits, exchange: ExchangeSettings):
+        self.loss_scale = LossScale(dtype)
+        as_in_mxnet = exchange.async_scale == "local" and not traits.in_step
+        self._divides_by_own_batch = traits.local or as_in_mxnet
+
+    def plan(self, step: Step) -> UpdatePlan:
+        """Dividing by the global batch gives one learning rate one meaning, whatever the store."""
+        loss_scale = self.loss_scale
+        samples = max(step.samples, 1) if self._divides_by_own_batch else step.share.total
+        optimizer = _optimizer(step.config, step.learning_rate, loss_scale.value)
+        update = Update(optimizer, step.number, step.config.clip_norm, may_overflow=loss_scale.active)
+        return UpdatePlan(loss_scale.value / samples, update, must_be_finite=not loss_scale.can_shrink)
+
+
+def _optimizer(settings: UpdateSettings, rate: float, loss_scale: float) -> Optimizer:
+    rule = OPTIMIZERS[settings.optimizer]
+    optional: dict[str, Any] = {
+        "momentum": settings.momentum,
+        "beta1": settings.momentum,
+        "lamda": settings.lamda,
+    }
+    taken = {name: value for name, value in optional.items() if hasattr(rule, name)}
+    return rule(
+        learning_rate=rate, wd=settings.wd, rescale_grad=1 / loss_scale, multi_precision=True, **taken
+    )
