@@ -1,9 +1,11 @@
 import re
+import runpy
 
 import pytest
 from helpers import ROOT, python
 
 import labkit
+from labkit.config.settings import Config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +23,18 @@ def test_a_pages_examples_run_as_one_script(page, tmp_path):
     assert script.returncode == 0
 
 
+def test_the_tables_that_follow_from_the_code_are_up_to_date():
+    refreshed = runpy.run_path(str(ROOT / "docs/refresh.py"))["refreshed"]
+    stale = [page.name for page in PAGES if refreshed(page.read_text("utf-8")) != page.read_text("utf-8")]
+    assert stale == [], "run docs/refresh.py"
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    files = set(re.findall(r"`((?:\w+/)+\w+\.py)`", text))
+    assert [file for file in files if not ((ROOT / file).exists() or (ROOT / "labkit" / file).exists())] == []
+
+
 def test_links_lead_somewhere():
     links = [
         (page, link) for page in PAGES for link in re.findall(r"]\(([^):#]+)[#)]", page.read_text("utf-8"))
@@ -36,5 +50,5 @@ def test_every_public_name_and_setting_is_documented():
         *labkit.nn.__all__,
         *(name for kind in classes for name in dir(kind) if name[0] != "_"),
     ]
-    names += [*labkit.config.settings.Config.model_fields, *labkit.VirtualCluster.model_fields]
+    names += [*Config.model_fields, *labkit.VirtualCluster.model_fields]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

@@ -106,7 +106,11 @@ class UpdateSettings(Group):
 
     optimizer: Annotated[
         str,
-        About("The formulas are in `labkit/optimizer.py`", control="optimizer", affects_speed=True),
+        About(
+            "The update rule, whose formula is in `labkit/optimizer.py`",
+            control="optimizer",
+            affects_speed=True,
+        ),
     ] = "sgd"
     lr: Annotated[
         Any,
@@ -117,9 +121,12 @@ class UpdateSettings(Group):
             needs_data=True,
         ),
     ] = 0.03
-    momentum: Annotated[Fraction, About("For Adam, this is beta 1", control="momentum", needs_data=True)] = (
-        0.9
-    )
+    momentum: Annotated[
+        Fraction,
+        About(
+            "How much of the last update carries over; for Adam, beta 1", control="momentum", needs_data=True
+        ),
+    ] = 0.9
     lamda: Annotated[
         NonNegative,
         About(

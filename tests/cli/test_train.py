@@ -90,9 +90,21 @@ def test_machines_times_gpus_are_workers_summed_within_each_host(capsys):
     assert set(run.spans.query("phase == 'push'")["rank"]) == {0, 4}
 
 
-def test_every_setting_has_a_flag():
-    flagged = {name for group in cli.train._SETTINGS.values() for name in group} | set(cli.train._SWITCHES)
-    assert set(Config.model_fields) - flagged == {"loss", "stragglers"}  # code, and --straggler
+def test_every_setting_has_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    flagged = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", capsys.readouterr().out)}
+    assert set(Config.model_fields) - flagged == {"loss"}  # which is code
+
+
+def test_a_flag_is_read_by_its_settings_type(parse):
+    line = (
+        "--label 2 --lr 1e-2 --lr-epochs 1,2.5 --rank-order 1,0 --no-colocate --priority --name 7 --steps 3"
+    )
+    assert parse(line) == {
+        "label": 2, "lr": 0.01, "lr_epochs": [1, 2.5], "rank_order": [1, 0], "colocate": False,
+        "priority": True, "name": "7", "steps": 3,
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import DATA, VIRTUAL, distance, more_steps, until
+from safetensors.numpy import load_file
 
 import labkit
 from labkit.record import storage
@@ -118,12 +119,52 @@ def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(victim, tmp_p
     assert distance(labkit.train(resume=tmp_path, steps=6, cluster=VIRTUAL), late) == 0
 
 
-def test_a_checkpoint_of_format_version_1_still_resumes():
-    run = labkit.train(
-        resume=DATA / "run-v1", model=labkit.nn.mlp(hidden=4), lr=0, momentum=0, epochs=99, cluster=VIRTUAL
+def resume_version_1(**settings):
+    return labkit.train(resume=DATA / "run-v1", model=labkit.nn.mlp(hidden=4), cluster=VIRTUAL, **settings)
+
+
+def test_a_checkpoint_of_format_version_1_trains_on_as_under_the_release_that_saved_it():
+    run = resume_version_1(steps=6)
+    # What labkit 0.1.0 gives. They depend on the saved weights, momentum, residuals and place in the data.
+    losses = [2.434941, 2.43302, 2.332313, 2.342784, 2.340405, 2.388881, 2.324773, 2.351755]
+    bias = [
+        0.014314,
+        0.013968,
+        0.009281,
+        -0.028357,
+        0.016113,
+        -0.028357,
+        0.026917,
+        0.009024,
+        0.028357,
+        0.026204,
+    ]
+    assert run.steps.step.tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
+    assert run.steps.loss.tolist() == pytest.approx(losses, abs=1e-5)
+    assert run.weights["dense2.bias"].tolist() == pytest.approx(bias, abs=1e-5)
+
+
+def test_a_checkpoint_of_format_version_1_gives_its_momentum_to_another_store_and_learns():
+    saved = load_file(DATA / "run-v1/checkpoint-00000.safetensors")
+    coasted = resume_version_1(kvstore="zero", compression=None, lr=0, steps=3)
+    for name, weights in coasted.weights.items():
+        momentum = saved[f"0/optimizer/momentum/{name}"]
+        assert momentum.any()
+        np.testing.assert_allclose(weights, saved[f"0/weights/{name}"] + 0.9 * momentum, atol=1e-7)
+    trained = resume_version_1(
+        kvstore="zero", compression=None, batch_size=32, epochs=30, optimizer="adam", lr=0.02
     )
-    assert run.steps.step.min() > 0
-    assert distance(run, labkit.load(DATA / "run-v1")) == 0
+    assert trained.accuracy > 0.7 > 0.1 > labkit.load(DATA / "run-v1").accuracy
+
+
+def test_a_run_with_a_setting_from_a_newer_release_opens_but_is_not_run_again(tmp_path):
+    run = labkit.train(steps=2, cluster=VIRTUAL)
+    run._record.info.settings["shard_size"] = 4
+    newer = labkit.load(run.save(tmp_path / "newer"))
+    assert distance(newer, run) == 0
+    for again in lambda: labkit.launch(resume=newer, steps=4), newer.what_if:
+        with pytest.raises(labkit.ConfigError, match=r"does not know \(shard_size\)"):
+            again()
 
 
 def test_what_cannot_be_resumed_is_refused(tmp_path):

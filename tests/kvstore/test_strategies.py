@@ -1,0 +1,62 @@
+"""The built-in strategies have nothing that a user's lacks."""
+
+import inspect
+import re
+
+import pytest
+from helpers import VIRTUAL, distance
+
+import labkit
+from labkit.kvstore import strategies
+
+
+class MyZero(labkit.Strategy):
+    shards_state = True
+    takes_compression = "16-bit"
+
+    def exchange(self, comm, weights, grads, optimizer, state):
+        collectives = optimizer.collectives
+        collectives.reduce_scatter(grads)
+        optimizer.update(collectives.own_chunk(weights), collectives.own_chunk(grads))
+        collectives.allgather(weights)
+
+
+class MyAllreduce(labkit.Strategy):
+    takes_compression = "any"
+
+    def exchange(self, comm, weights, grads, optimizer, state):
+        optimizer.collectives.allreduce(grads)
+        optimizer.update(weights, grads)
+
+
+@pytest.mark.parametrize(
+    ("mine", "name", "settings"),
+    [
+        (MyZero, "zero", {"dtype": "float16", "clip_norm": 0.5, "optimizer": "adam", "lr": 0.003}),
+        (MyZero, "zero", {"compression": "bf16"}),
+        (MyAllreduce, "allreduce", {"compression": "topk"}),
+    ],
+)
+def test_a_users_strategy_can_be_a_built_in_one_to_the_bit(mine, name, settings):
+    built_in = labkit.train(kvstore=name, workers=3, steps=10, cluster=VIRTUAL, **settings)
+    half = labkit.train(kvstore=mine(), workers=3, steps=5, cluster=VIRTUAL, **settings)
+    own = labkit.train(resume=half, steps=10, cluster=VIRTUAL)
+    assert distance(own, built_in) == 0
+    held = [run.metrics.query("name == 'optimizer_bytes'").value.tolist() for run in (own, built_in)]
+    assert sorted(held[0]) == sorted(held[1])
+
+
+def test_built_in_strategies_touch_no_private_member_of_anything_else():
+    assert set(re.findall(r"(\w+)\._\w+", inspect.getsource(strategies))) == {"self"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kvstore": MyZero(), "compression": "topk"}, "cannot be used with MyZero"),
+        ({"kvstore": strategies.Allreduce(), "algorithm": "ring"}, "algorithm chooses an allreduce"),
+    ],
+)
+def test_a_setting_that_a_strategy_would_not_honour_is_refused(settings, message):
+    with pytest.raises(labkit.ConfigError, match=message):
+        labkit.launch(**settings)
