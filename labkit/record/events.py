@@ -1,49 +1,26 @@
-"""The rows that ranks write, and the batches in which those travel up to the record."""
+"""How rows get from a rank to the record: a `Recorder` collects them, and they travel as an `EventBatch`."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from labkit.record.checkpoint import Piece
-from labkit.record.tables import TABLE_OF, Row
+from labkit.record.schema import Table
+from labkit.record.tables import TABLE_OF, TABLES, Row
 
-# Each table's columns, in the order in which its rows list them. -1 and "" stand for "does not apply".
-TABLES: dict[str, dict[str, str]] = {
-    "steps": {
-        "rank": "i4", "step": "i8", "epoch": "i4", "start": "f8", "end": "f8",
-        "samples": "i4", "loss": "f8", "lr": "f8", "staleness": "i4",
-    },
-    "spans": {
-        "role": "text", "rank": "i4", "lane": "text", "step": "i8", "phase": "text",
-        "start": "f8", "end": "f8", "bytes": "i8", "key": "text", "peer": "i4",
-    },
-    "epochs": {"epoch": "i4", "time": "f8", "loss": "f8", "accuracy": "f8", "top_k_accuracy": "f8"},
-    "updates": {
-        "server": "i4", "key": "text", "offset": "i8", "size": "i8", "version": "i8",
-        "rank": "i4", "step": "i8", "staleness": "i4", "time": "f8",
-    },
-    "metrics": {"role": "text", "rank": "i4", "step": "i8", "time": "f8", "name": "text", "value": "f8"},
-    "usage": {
-        "role": "text", "rank": "i4", "time": "f8", "cpu_seconds": "f8", "host_load": "f4",
-        "memory": "i8", "gpu_load": "f4", "gpu_memory": "i8",
-    },
-    "replicas": {"rank": "i4", "step": "i8", "identical": "i1", "value": "f4"},
-}  # fmt: skip
+T = TypeVar("T")
 
 Columns = dict[str, Any]  # column name -> one-dimensional array
 
 
-def column_dtype(kind: str) -> str:
-    """A text column holds positions in a list of words."""
-    return "i4" if kind == "text" else kind
-
-
 @dataclass
 class EventBatch:
+    """All that has happened since the last batch."""
+
     tables: dict[str, Columns] = field(default_factory=dict)
-    words: list[str] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)  # text columns hold positions in this list
     changes: list[dict[str, Any]] = field(default_factory=list)
     output: str = ""
     pieces: list[Piece] = field(default_factory=list)
@@ -53,27 +30,43 @@ class Recorder:
     """Collects rows as tuples, which is cheap. Any thread may append while another drains."""
 
     def __init__(self) -> None:
-        self.rows: dict[str, deque[tuple[Any, ...]]] = {table: deque() for table in TABLES}
-        self.changes: deque[dict[str, Any]] = deque()
+        self.rows: dict[str, deque[Row]] = {name: deque() for name in TABLES}
+        self.changes: deque[dict[str, Any]] = deque()  # live changes of settings, as they take effect
         self.output: deque[str] = deque()  # what the ranks print
-        self.pieces: deque[Piece] = deque()
+        self.pieces: deque[Piece] = deque()  # of checkpoints
 
     def add(self, row: Row) -> None:
         self.rows[TABLE_OF[type(row)]].append(row)
 
     def drain(self) -> EventBatch:
-        words: dict[str, int] = {}
-        tables: dict[str, Columns] = {}
-        for table, kinds in TABLES.items():
-            if rows := _take_all(self.rows[table]):
-                tables[table] = {}
-                for (name, kind), values in zip(kinds.items(), zip(*rows, strict=True), strict=True):
-                    if kind == "text":
-                        values = tuple([words.setdefault(word, len(words)) for word in values])
-                    tables[table][name] = np.array(values, column_dtype(kind))
-        output = "".join(_take_all(self.output))
-        return EventBatch(tables, list(words), _take_all(self.changes), output, _take_all(self.pieces))
+        """Take out all that has been collected, with the rows turned into columns."""
+        positions: dict[str, int] = {}  # of each word
+        tables = {}
+        for name, queue in self.rows.items():
+            if rows := _take_all(queue):
+                tables[name] = _as_columns(TABLES[name], rows, positions)
+        return EventBatch(
+            tables=tables,
+            words=list(positions),
+            output="".join(_take_all(self.output)),
+            changes=_take_all(self.changes),
+            pieces=_take_all(self.pieces),
+        )
 
 
-def _take_all(queue: deque[Any]) -> list[Any]:
+def _as_columns(table: Table, rows: list[Row], positions: dict[str, int]) -> Columns:
+    """Words that are new are added to `positions`."""
+    columns = {}
+    values_by_column = zip(*rows, strict=True)
+    for (name, column), values in zip(table.columns.items(), values_by_column, strict=True):
+        if column.is_text:
+            word_positions = [positions.setdefault(word, len(positions)) for word in values]
+            columns[name] = np.array(word_positions, column.array_dtype)
+        else:
+            columns[name] = np.array(values, column.array_dtype)
+    return columns
+
+
+def _take_all(queue: deque[T]) -> list[T]:
+    """One by one, so that nothing is lost if another thread appends meanwhile."""
     return [queue.popleft() for _ in range(len(queue))]

@@ -1,33 +1,33 @@
 """The record of one run. Plots, summaries and files read this and nothing else."""
 
 import threading
+import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from labkit.record.checkpoint import Assembler, Checkpoint
-from labkit.record.events import TABLES, Columns, EventBatch, column_dtype
+from labkit.record.events import Columns, EventBatch
+from labkit.record.schema import Table
+from labkit.record.tables import TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SPANS_HELD = 200_000
-_ORDER = {
-    "steps": ["step", "rank"],
-    "spans": ["start", "role", "rank"],
-    "epochs": ["epoch"],
-    "updates": ["server", "key", "offset", "version"],
-    "metrics": ["time", "role", "rank"],
-    "usage": ["time", "role", "rank"],
-    "replicas": ["step", "rank"],
-}
+_SPANS_HELD = 200_000  # a long run keeps at least this many in memory; older ones are only on disk
+_FEWEST_SPANS_DROPPED = 100_000  # dropping copies the spans that stay, so it is done seldom
+_OLDEST_SPANS = 1000  # spans arrive only roughly in order, so this many tell how far back the held ones go
 
 
 @dataclass
 class RunInfo:
-    """All of a record that is not a table or a weight; plain data."""
+    """All of a record that is not a table or a weight; plain data.
+
+    Give a new field a default, which runs that were saved without it then have.
+    """
 
     name: str
     settings: dict[str, Any]
@@ -50,64 +50,96 @@ class RunInfo:
     error: dict[str, Any] | None = None
     source: str = ""  # the program that wrote it, if that was not labkit
     limits: list[str] = field(default_factory=list)  # what such a source cannot tell, in sentences
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # in each of its files; a copy keeps it
 
     @property
     def live(self) -> bool:
         return self.status in ("queued", "running")
 
 
-class _Table:
-    """Columns whose rows never move, so a view that a reader holds stays valid."""
+@dataclass
+class Unknown:
+    """What a later labkit saved and this one has no place for. It is kept so that a copy loses nothing."""
 
-    def __init__(self, kinds: dict[str, str]):
-        self._columns = {name: np.empty(0, column_dtype(kind)) for name, kind in kinds.items()}
-        self._length = 0
+    info: dict[str, Any] = field(default_factory=dict)  # fields that `RunInfo` lacks
+    entries: dict[str, Any] = field(default_factory=dict)  # of the index
+    files: dict[Path, Any] = field(default_factory=dict)  # each with its entry in the index
+
+
+class _GrowingColumns:
+    """One table's arrays. Rows are never overwritten, so a view that a reader holds stays valid."""
+
+    def __init__(self, table: Table):
+        self._arrays = {name: np.empty(0, column.array_dtype) for name, column in table.columns.items()}
+        self.held = 0  # rows in the arrays, which have room for more
         self.dropped = 0  # rows before those held
 
     def append(self, rows: Columns) -> None:
-        start, stop = self._length, self._length + len(next(iter(rows.values())))
-        for name, column in self._columns.items():
-            if stop > len(column):
-                self._columns[name] = np.empty(stop + start // 2, column.dtype)
-                self._columns[name][:start] = column[:start]
-            self._columns[name][start:stop] = rows[name]
-        self._length = stop
+        start = self.held
+        stop = start + row_count(rows)
+        for name, array in self._arrays.items():
+            if stop > len(array):
+                room_to_spare = start // 2  # so that a long table is seldom copied
+                self._arrays[name] = np.empty(stop + room_to_spare, array.dtype)
+                self._arrays[name][:start] = array[:start]
+            self._arrays[name][start:stop] = rows[name]
+        self.held = stop
 
-    def drop(self, rows: int) -> None:
-        self._columns = {name: column[rows : self._length].copy() for name, column in self._columns.items()}
-        self._length -= rows
+    def drop_oldest(self, rows: int) -> None:
+        self._arrays = {name: array[rows : self.held].copy() for name, array in self._arrays.items()}
+        self.held -= rows
         self.dropped += rows
 
     def view(self) -> Columns:
-        return {name: column[: self._length] for name, column in self._columns.items()}
+        return {name: array[: self.held] for name, array in self._arrays.items()}
 
 
 class Record:
-    """One thread adds batches while any other reads."""
+    """A run's info, tables, weights and checkpoint. One thread adds batches while any other reads."""
 
-    def __init__(self, info: RunInfo):
+    def __init__(self, info: RunInfo, tables: dict[str, Table] = TABLES):
         self.info = info
+        self.tables = tables  # a loaded run may have more tables and columns than this labkit declares
+        self.unknown = Unknown()
         self.weights: dict[str, Any] = {}
         self.horizon = float("inf")  # of a live run: every rank has reported all up to this time
-        self._tables = {table: _Table(kinds) for table, kinds in TABLES.items()}
-        self._words: dict[str, int] = {}
-        self._lock = threading.Lock()
-        self._assembler = Assembler(info.settings["workers"])
-        self._read_spans: Callable[[], Iterable[Columns]] = list
         self.unsaved: Checkpoint | None = None  # the latest, until a journal has written it
-        self.read_checkpoint: Callable[[], Checkpoint | None] = lambda: None
+        self.read_checkpoint: Callable[[], Checkpoint | None] = lambda: None  # the latest on disk
+        self._read_spans: Callable[[], Iterable[Columns]] = lambda: []  # those on disk, part by part
+        self._rows = {name: _GrowingColumns(table) for name, table in tables.items()}
+        self._words: dict[str, int] = {}  # the position of each
+        self._assembler = Assembler(info.settings["workers"])
+        self._lock = threading.Lock()
 
     def add(self, batch: EventBatch) -> None:
         with self._lock:
-            codes = np.array([self._words.setdefault(word, len(self._words)) for word in batch.words], "i4")
+            positions = np.array([self._position_of(word) for word in batch.words], "int32")
             for table, rows in batch.tables.items():
-                text = {name: codes[rows[name]] for name, kind in TABLES[table].items() if kind == "text"}
-                self._tables[table].append(rows | text)
+                self._append(table, rows, positions)
             for piece in batch.pieces:
                 self.unsaved = self._assembler.add(piece) or self.unsaved
             for change in batch.changes:  # every worker reports a change; the first report stands
                 if all(known["id"] != change["id"] for known in self.info.changes):
                     self.info.changes = [*self.info.changes, change]
+
+    def end(self) -> None:
+        """No more batches will come, so the pieces of unfinished checkpoints can go."""
+        self.horizon = float("inf")
+        self._assembler = Assembler(self.info.settings["workers"])
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The latest, from memory or from the disk."""
+        return self.unsaved or self.read_checkpoint()
+
+    def words(self) -> list[str]:
+        """Every text in the tables, once. Text columns hold positions in this list."""
+        with self._lock:
+            return list(self._words)
+
+    def count(self, table: str) -> int:
+        """How many rows a table has, those that are only on disk included."""
+        with self._lock:
+            return self._rows[table].dropped + self._rows[table].held
 
     def columns(self, table: str) -> Columns:
         """A table without a copy, in order of arrival. Text columns hold positions in `words()`.
@@ -115,67 +147,89 @@ class Record:
         Of a long run's spans, it has only the latest.
         """
         with self._lock:
-            return self._tables[table].view()
+            return self._rows[table].view()
 
     def rows_from(self, table: str, first: int) -> Columns:
         """All rows from the `first` on, read back from the disk if need be."""
         with self._lock:
-            held, dropped = self._tables[table].view(), self._tables[table].dropped
+            held = self._rows[table].view()
+            dropped = self._rows[table].dropped
         if first >= dropped:
             return {name: column[first - dropped :] for name, column in held.items()}
-        parts = list(self._read_spans())
-        return {
-            name: np.concatenate([np.concatenate([part[name] for part in parts])[first:dropped], column])
-            for name, column in held.items()
-        }
+        parts = list(self._read_spans())  # only spans are ever dropped
+        columns = {}
+        for name, column in held.items():
+            on_disk = np.concatenate([part[name] for part in parts])
+            columns[name] = np.concatenate([on_disk[first:dropped], column])
+        return columns
 
     def spans_between(self, start: float, end: float) -> Columns:
-        """Those that touch this time, read back from the disk if they are old."""
-        columns = self.columns("spans")
-        if self.count("spans") > len(columns["end"]) and start < np.median(columns["end"][:1000]):
-            columns = self.rows_from("spans", 0)
-        rows = np.flatnonzero((columns["end"] > start) & (columns["start"] < end))
-        return {name: column[rows] for name, column in columns.items()}
-
-    def count(self, table: str) -> int:
-        with self._lock:
-            return self._tables[table].dropped + len(next(iter(self._tables[table].view().values())))
+        """The spans that touch this time, read back from the disk if they are old."""
+        spans = self.columns("spans")
+        some_are_dropped = self.count("spans") > row_count(spans)
+        if some_are_dropped and start < np.median(spans["end"][:_OLDEST_SPANS]):
+            spans = self.rows_from("spans", 0)
+        touching = np.flatnonzero((spans["end"] > start) & (spans["start"] < end))
+        return {name: column[touching] for name, column in spans.items()}
 
     def shed_spans(self, saved: int, read: Callable[[], Iterable[Columns]]) -> None:
         """Bound a long run's memory. The first `saved` spans are on disk, where `read` finds them."""
         with self._lock:
-            self._read_spans, table = read, self._tables["spans"]
-            if (excess := saved - table.dropped - _SPANS_HELD) > _SPANS_HELD // 2:
-                table.drop(excess)
-
-    def checkpoint(self) -> Checkpoint | None:
-        return self.unsaved or self.read_checkpoint()
-
-    def end(self) -> None:
-        self.horizon, self._assembler = float("inf"), Assembler(0)
-
-    def words(self) -> list[str]:
-        with self._lock:
-            return list(self._words)
+            self._read_spans = read
+            spans = self._rows["spans"]
+            excess = saved - spans.dropped - _SPANS_HELD
+            if excess > _FEWEST_SPANS_DROPPED:
+                spans.drop_oldest(excess)
 
     def frame(self, table: str) -> "pd.DataFrame":
-        """A copy of a table, in order of time."""
+        """A sorted copy of a table, with its text spelled out."""
         import pandas as pd
 
         columns = self.rows_from(table, 0)
         words = np.array(self.words(), object)
-        text = [name for name, kind in TABLES[table].items() if kind == "text"]
-        frame = pd.DataFrame(columns | {name: words[columns[name]] for name in text})
-        if table == "spans":
-            hosts = np.empty(len(frame), object)
-            for role, names in self.info.hosts.items():
-                rows = (frame["role"] == role).to_numpy()
-                hosts[rows] = np.array(names, object)[columns["rank"][rows]]
-            frame.insert(2, "host", hosts)
-        return frame.sort_values(_ORDER[table], kind="stable", ignore_index=True)
+        for name, column in self.tables[table].columns.items():
+            if column.is_text:
+                columns[name] = words[columns[name]]
+        frame = pd.DataFrame(columns)
+        if table == "spans" and "host" not in frame:
+            after_rank = list(columns).index("rank") + 1
+            frame.insert(after_rank, "host", self._hosts_of(frame))
+        return frame.sort_values(list(self.tables[table].sorted_by), kind="stable", ignore_index=True)
+
+    def _position_of(self, word: str) -> int:
+        return self._words.setdefault(word, len(self._words))
+
+    def _append(self, table: str, rows: Columns, positions: Any) -> None:
+        """`positions` says where each word of the batch is among the record's words."""
+        complete = {}
+        for name, column in self.tables[table].columns.items():
+            if name in rows:
+                complete[name] = positions[rows[name]] if column.is_text else rows[name]
+            else:  # the rows were saved before this column existed
+                default = self._position_of(column.default) if column.is_text else column.default
+                complete[name] = np.full(row_count(rows), default, column.array_dtype)
+        self._rows[table].append(complete)
+
+    def _hosts_of(self, spans: "pd.DataFrame") -> Any:
+        hosts = np.empty(len(spans), object)
+        ranks = spans["rank"].to_numpy()
+        for role, host_of_rank in self.info.hosts.items():
+            rows = (spans["role"] == role).to_numpy()
+            hosts[rows] = np.array(host_of_rank, object)[ranks[rows]]
+        return hosts
+
+
+def row_count(columns: Columns) -> int:
+    any_column = next(iter(columns.values()))
+    return len(any_column)
 
 
 def by_rank(ranks: Any) -> list[Any]:
-    """The rows of each rank that has any, in their order."""
+    """Given a `rank` column, the row numbers of each rank that has any rows.
+
+    >>> by_rank(np.array([2, 0, 2]))
+    [array([1]), array([0, 2])]
+    """
     order = np.argsort(ranks, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1)
+    first_of_next_rank = np.flatnonzero(np.diff(ranks[order])) + 1
+    return np.split(order, first_of_next_rank)

@@ -1,87 +1,123 @@
-"""The rows of a record's tables. -1 and "" stand for "does not apply"."""
+"""The tables of a record. Each is declared here, and nowhere else, by the class of its rows.
 
-from typing import NamedTuple
+To add a column, append a field with a default. To add a table, write a class under `@table`.
+Recording, saving, loading, the DataFrames and docs/formats.md all follow from these classes,
+and runs that were saved earlier still open.
+
+Times are seconds since the run began. -1, NaN and "" stand for "does not apply".
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from labkit.record.schema import Flag, Float32, Float64, Int32, Int64, Table, Text, table_of
+
+Row = tuple[Any, ...]  # an instance of one of the classes below
+RowClass = TypeVar("RowClass", bound=type[Row])
+
+TABLES: dict[str, Table] = {}  # by name
+TABLE_OF: dict[type[Row], str] = {}  # the name of each row class's table
 
 
+def table(name: str, sorted_by: tuple[str, ...]) -> Callable[[RowClass], RowClass]:
+    """Declare the table that holds rows of this class. `sorted_by` orders its DataFrame."""
+
+    def declare(row_class: RowClass) -> RowClass:
+        TABLES[name] = table_of(row_class, sorted_by)
+        TABLE_OF[row_class] = name
+        return row_class
+
+    return declare
+
+
+@table("steps", sorted_by=("step", "rank"))
 class StepRow(NamedTuple):
-    rank: int
-    step: int
-    epoch: int
-    start: float
-    end: float
-    samples: int
-    loss: float
-    lr: float
-    staleness: int = -1
+    """A row for each step of each worker."""
+
+    rank: Annotated[Int32, "The worker"]
+    step: Annotated[Int64, "The step, counted from 0"]
+    epoch: Annotated[Int32, "The epoch that it belongs to"]
+    start: Annotated[Float64, "When the step began"]
+    end: Annotated[Float64, "When it ended"]
+    samples: Annotated[Int32, "How many samples this worker trained on"]
+    loss: Annotated[Float64, "Their mean loss"]
+    lr: Annotated[Float64, "The learning rate"]
+    staleness: Annotated[Int32, "Updates between the worker's pull and its push, on its worst shard"] = -1
 
 
+@table("spans", sorted_by=("start", "role", "rank"))
 class SpanRow(NamedTuple):
-    role: str
-    rank: int
-    lane: str
-    step: int
-    phase: str
-    start: float
-    end: float
-    bytes: int
-    key: str
-    peer: int
+    """A row for each phase of work and each transfer. The DataFrame adds the rank's `host`."""
+
+    role: Annotated[Text, "`worker` or `server`"]
+    rank: Annotated[Int32, "Which worker or server"]
+    lane: Annotated[Text, "`main`, `comm` (beside it), or `send` and `receive` (to and from servers)"]
+    step: Annotated[Int64, "The step that it belongs to"]
+    phase: Annotated[Text, "What was done, such as `forward` or `push`"]
+    start: Annotated[Float64, "When it began"]
+    end: Annotated[Float64, "When it ended"]
+    bytes: Annotated[Int64, "The size of a transfer"]
+    key: Annotated[Text, "The bucket"]
+    peer: Annotated[Int32, "The server of a transfer; the worker of an async update"]
 
 
+@table("epochs", sorted_by=("epoch",))
 class EpochRow(NamedTuple):
-    epoch: int
-    time: float
-    loss: float
-    accuracy: float
-    top_k_accuracy: float
+    """A row for each epoch. A run's last row may be for part of an epoch."""
+
+    epoch: Annotated[Int32, "The epoch, counted from 0"]
+    time: Annotated[Float64, "When its validation ended"]
+    loss: Annotated[Float64, "The mean training loss"]
+    accuracy: Annotated[Float64, "The share of validation samples that the model gets right"]
+    top_k_accuracy: Annotated[Float64, "The share whose label is among the model's `top_k` best guesses"]
 
 
+@table("updates", sorted_by=("server", "key", "offset", "version"))
 class UpdateRow(NamedTuple):
-    server: int
-    key: str
-    offset: int
-    size: int
-    version: int
-    rank: int
-    step: int
-    staleness: int
-    time: float
+    """A row for each push that a shard of an async store applied."""
+
+    server: Annotated[Int32, "The server that holds the shard"]
+    key: Annotated[Text, "The bucket that the shard is part of"]
+    offset: Annotated[Int64, "Where in the bucket the shard starts"]
+    size: Annotated[Int64, "How many weights it has"]
+    version: Annotated[Int64, "How many updates it had before this one"]
+    rank: Annotated[Int32, "The worker that pushed"]
+    step: Annotated[Int64, "That worker's step"]
+    staleness: Annotated[Int32, "Updates between that worker's pull and this push"]
+    time: Annotated[Float64, "When it was applied"]
 
 
+@table("metrics", sorted_by=("time", "role", "rank"))
 class MetricRow(NamedTuple):
-    role: str
-    rank: int
-    step: int
-    time: float
-    name: str
-    value: float
+    """A row for each number that a rank logged."""
+
+    role: Annotated[Text, "`worker` or `server`"]
+    rank: Annotated[Int32, "Which worker or server"]
+    step: Annotated[Int64, "The step that it was on"]
+    time: Annotated[Float64, "When it logged the number"]
+    name: Annotated[Text, "What the number is"]
+    value: Annotated[Float64, "The number"]
 
 
+@table("usage", sorted_by=("time", "role", "rank"))
 class UsageRow(NamedTuple):
-    role: str
-    rank: int
-    time: float
-    cpu_seconds: float
-    host_load: float
-    memory: int
-    gpu_load: float
-    gpu_memory: int
+    """Two to five samples a second of each rank's process, on the measured clock."""
+
+    role: Annotated[Text, "`worker` or `server`"]
+    rank: Annotated[Int32, "Which worker or server"]
+    time: Annotated[Float64, "When the sample was taken"]
+    cpu_seconds: Annotated[Float64, "The CPU time that the process has used so far"]
+    host_load: Annotated[Float32, "How busy the host's cores were, from 0 to 1"]
+    memory: Annotated[Int64, "Bytes of memory that the process holds"]
+    gpu_load: Annotated[Float32, "How busy its GPU was, from 0 to 1"]
+    gpu_memory: Annotated[Int64, "Bytes in use on that GPU"]
 
 
+@table("replicas", sorted_by=("step", "rank"))
 class ReplicaRow(NamedTuple):
-    rank: int
-    step: int
-    identical: bool
-    value: float
+    """Up to 64 weights of each worker, at steps 0, 2, 6, 14 and so on, to see whether replicas drift."""
 
-
-Row = StepRow | SpanRow | EpochRow | UpdateRow | MetricRow | UsageRow | ReplicaRow
-TABLE_OF: dict[type, str] = {
-    StepRow: "steps",
-    SpanRow: "spans",
-    EpochRow: "epochs",
-    UpdateRow: "updates",
-    MetricRow: "metrics",
-    UsageRow: "usage",
-    ReplicaRow: "replicas",
-}
+    rank: Annotated[Int32, "The worker"]
+    step: Annotated[Int64, "The step after which the weight was read"]
+    identical: Annotated[Flag, "1 if the store promises that all workers hold the same weights"]
+    value: Annotated[Float32, "The weight"]

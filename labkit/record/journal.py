@@ -1,0 +1,179 @@
+"""Writes a run to its folder, in an order that a crash at any moment cannot spoil.
+
+1. New rows, new weights and a new checkpoint each go into a file with a new name.
+2. The index is replaced. From this moment those files are the run; until it, the old ones were.
+3. The new weights take the name of the old, and the old checkpoint is deleted.
+
+docs/formats.md describes the folder. Nothing in it is pickled.
+"""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from labkit.errors import DataError
+from labkit.record.atomic_files import write_atomically
+from labkit.record.busy_files import patiently
+from labkit.record.checkpoint import Checkpoint
+from labkit.record.index import (
+    FORMAT,
+    INDEX_FILE,
+    VERSION,
+    WEIGHTS_FILE,
+    CheckpointEntry,
+    Index,
+    TableEntry,
+    encode_index,
+    pending_weights_file,
+)
+from labkit.record.loading import read_checkpoint, read_spans
+from labkit.record.record import Record, row_count
+from labkit.record.tensor_files import FileEntry, Tensors, encode_tensors
+
+
+class Journal:
+    """Keeps a folder up to date with a record that is still growing.
+
+    If the folder is the record's `home`, and not a copy, the record then lets go of its checkpoint and its
+    oldest spans, and reads them back from there when they are wanted.
+    """
+
+    def __init__(self, record: Record, folder: Path, home: bool = True):
+        self.folder = folder
+        self._record = record
+        self._home = home
+        self._tables = {name: TableEntry.of(table) for name, table in record.tables.items()}
+        self._rows_saved = dict.fromkeys(record.tables, 0)
+        self._file_numbers = {"part": count(), "checkpoint": count()}
+        # What the next index lists:
+        self._files: dict[str, FileEntry] = {}
+        self._parts: list[str] = []
+        self._weight_names: list[str] = []
+        self._checkpoint: CheckpointEntry | None = None
+        # What is left to do once that index is written:
+        self._pending_weights: Path | None = None
+        self._obsolete: set[Path] = set()
+
+    def flush(self, **final: Any) -> None:
+        """Save what is new.
+
+        `final` overrides fields of the info, so that a run can be saved as ended before it is seen to end.
+        """
+        record = self._record
+        # The info is taken first, so that it never says "finished" of rows that are still to come.
+        info = vars(record.info) | record.unknown.info | final
+        self._copy_unknown_files()
+        self._write_rows()
+        self._write_weights(record.weights)
+        self._write_checkpoint(record.unsaved if self._home else record.checkpoint())
+        index = self._index(info)
+        write_atomically(self.folder / INDEX_FILE, encode_index(index))
+        if self._home:
+            record.read_checkpoint = partial(read_checkpoint, self.folder, index.run_id)
+            record.unsaved = None
+            record.shed_spans(self._rows_saved["spans"], partial(read_spans, self.folder, index))
+        self._name_weights()
+        self._delete_obsolete()
+
+    def _index(self, info: dict[str, Any]) -> Index:
+        return Index.model_construct(
+            format=FORMAT,
+            version=VERSION,
+            info=info,
+            tables=self._tables,
+            words=self._record.words(),
+            parts=list(self._parts),
+            weights=self._weight_names,
+            checkpoint=self._checkpoint,
+            files=dict(self._files),
+            **self._record.unknown.entries,
+        )
+
+    def _copy_unknown_files(self) -> None:
+        for file, entry in self._record.unknown.files.items():
+            if file.name not in self._files:
+                if not file.is_file():
+                    raise DataError(f"{file} cannot be read: it is missing.")
+                write_atomically(self.folder / file.name, file.read_bytes())
+                self._files[file.name] = entry
+
+    def _write_rows(self) -> None:
+        tensors: Tensors = {}
+        rows_saved = dict(self._rows_saved)
+        for table in rows_saved:
+            rows = self._record.rows_from(table, rows_saved[table])
+            if row_count(rows):
+                tensors |= {f"{table}.{name}": column for name, column in rows.items()}
+                rows_saved[table] += row_count(rows)
+        if tensors:
+            self._parts.append(self._write_numbered("part", tensors))
+            self._rows_saved = rows_saved  # only now, so that the next flush tries again if the write fails
+
+    def _write_weights(self, weights: Tensors) -> None:
+        if not weights:
+            return
+        content, entry = encode_tensors(weights, self._record.info.id)
+        if entry != self._files.get(WEIGHTS_FILE):
+            file = self.folder / pending_weights_file(entry)
+            write_atomically(file, content)
+            if self._pending_weights:  # an earlier flush failed before it gave them their name
+                self._obsolete.add(self._pending_weights)
+            self._pending_weights = file
+            self._files[WEIGHTS_FILE] = entry
+        self._weight_names = list(weights)
+
+    def _write_checkpoint(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is None:
+            return
+        file = self._write_numbered("checkpoint", checkpoint.tensors)
+        if self._checkpoint:
+            del self._files[self._checkpoint.file]
+            self._obsolete.add(self.folder / self._checkpoint.file)
+        self._checkpoint = CheckpointEntry(file=file, step=checkpoint.step, info=checkpoint.info)
+
+    def _write_numbered(self, kind: str, tensors: Tensors) -> str:
+        """Write a file such as part-00007.safetensors, and return its name."""
+        names = (f"{kind}-{number:05}.safetensors" for number in self._file_numbers[kind])
+        name = next(name for name in names if name not in self._files)  # an unknown file may have it
+        content, entry = encode_tensors(tensors, self._record.info.id)
+        write_atomically(self.folder / name, content)
+        self._files[name] = entry
+        return name
+
+    def _name_weights(self) -> None:
+        if self._pending_weights:
+            patiently(partial(self._pending_weights.replace, self.folder / WEIGHTS_FILE))
+            self._pending_weights = None
+
+    def _delete_obsolete(self) -> None:
+        for file in list(self._obsolete):
+            with suppress(PermissionError):  # on Windows, while it is read; the next flush tries again
+                file.unlink(missing_ok=True)
+                self._obsolete.remove(file)
+
+
+def save_run(record: Record, folder: Path) -> None:
+    """Write a whole record to a new or empty folder."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} already exists; save the run under a new name.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
+        draft = Path(scratch, "run")
+        draft.mkdir()
+        Journal(record, draft, home=False).flush()
+        if folder.exists():
+            _move_files(draft, folder)
+        else:
+            patiently(lambda: draft.rename(folder))
+
+
+def _move_files(draft: Path, folder: Path) -> None:
+    """The index goes last, so that it never lists a file that is not there yet."""
+    for file in list(draft.iterdir()):
+        if file.name != INDEX_FILE:
+            patiently(partial(shutil.move, file, folder / file.name))
+    write_atomically(folder / INDEX_FILE, (draft / INDEX_FILE).read_bytes())
