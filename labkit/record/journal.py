@@ -15,7 +15,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from labkit.errors import DataError
 from labkit.record.atomic_files import write_atomically
 from labkit.record.busy_files import patiently
 from labkit.record.checkpoint import Checkpoint
@@ -30,7 +29,7 @@ from labkit.record.index import (
     encode_index,
     pending_weights_file,
 )
-from labkit.record.loading import read_checkpoint, read_spans
+from labkit.record.loading import read_checkpoint, read_spans, read_unknown_file
 from labkit.record.record import Record, row_count
 from labkit.record.tensor_files import FileEntry, Tensors, encode_tensors
 
@@ -96,9 +95,8 @@ class Journal:
     def _copy_unknown_files(self) -> None:
         for file, entry in self._record.unknown.files.items():
             if file.name not in self._files:
-                if not file.is_file():
-                    raise DataError(f"{file} cannot be read: it is missing.")
-                write_atomically(self.folder / file.name, file.read_bytes())
+                content = read_unknown_file(file, self._record.info.id, entry)
+                write_atomically(self.folder / file.name, content)
                 self._files[file.name] = entry
 
     def _write_rows(self) -> None:

@@ -27,7 +27,7 @@ from labkit.record.index import (
 from labkit.record.record import Record, Unknown, row_count
 from labkit.record.schema import Table, merge_tables
 from labkit.record.tables import TABLES
-from labkit.record.tensor_files import Tensors, decode_tensors
+from labkit.record.tensor_files import FileEntry, Tensors, decode_tensors
 
 T = TypeVar("T")
 
@@ -74,6 +74,14 @@ def read_spans(folder: Path, index: Index) -> Iterator[Columns]:
     for batch in _read_parts(folder, index):
         if "spans" in batch.tables:
             yield batch.tables["spans"]
+
+
+def read_unknown_file(file: Path, run_id: str, entry: FileEntry) -> bytes:
+    """The content of a file that a later labkit added, checked so that no damage is copied."""
+    with _reading(file):
+        content = patiently(file.read_bytes)
+        decode_tensors(content, run_id, entry)
+    return content
 
 
 def _with_latest_index(folder: Path, read: Callable[[Index], T]) -> T:

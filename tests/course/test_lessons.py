@@ -6,22 +6,21 @@ import labkit
 from labkit.course.lessons import _fault
 
 
-def test_a_mysterys_times_give_the_answer_and_its_facts_do_not():
-    info, causes = [], set()
+def test_a_mysterys_times_give_the_answer_and_its_index_does_not():
+    indexes, causes = [], set()
     for seed in {str(_fault(seed)[2]): seed for seed in range(100)}.values():  # one for each answer
         run = labkit.mystery(seed)
         diagnosis = run.diagnose()
         assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed)[2]
         causes.add(diagnosis.bottleneck)
-        info.append(json.loads((run.path / "run.json").read_text())["facts"])
-        del (
-            info[-1]["name"],
-            info[-1]["created"],
-            info[-1]["settings"]["name"],
-            info[-1]["settings"]["seed"],
-        )
+        index = json.loads((run.path / "run.json").read_text())
+        assert {file.name for file in run.path.iterdir()} == {"run.json", *index["parts"]}
+        info, settings = index["info"], index["info"]["settings"]
+        del info["id"], info["name"], info["created"], settings["name"], settings["seed"]
+        del index["checksum"], index["files"], index["words"]  # these follow from the rows
+        indexes.append(index)
     assert len(causes) == 5
-    assert all(each == info[0] for each in info)
+    assert all(index == indexes[0] for index in indexes)
     assert "not given" in repr(run)
     assert run.what_if().throughput == pytest.approx(run.throughput, rel=0.15)
 

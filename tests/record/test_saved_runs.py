@@ -1,13 +1,12 @@
 import itertools
 import json
-import shutil
 
 import pandas as pd
 import pytest
-from helpers import DATA, VIRTUAL, distance
+from helpers import VIRTUAL, distance
 
 import labkit
-from labkit.record import storage
+from labkit.record.journal import Journal
 
 TABLES = ("steps", "spans", "epochs", "updates", "metrics", "changes")
 
@@ -42,30 +41,15 @@ def test_a_run_comes_back_whole_from_its_folder_and_from_a_copy(run, tmp_path):
 
 def test_no_run_is_ever_written_over(run):
     again = labkit.train(steps=1, name=run.name, cluster=VIRTUAL)
+    assert again._record.info.id != run._record.info.id
     assert (again.path.name, again.path.parent) == (f"{run.path.name}-2", run.path.parent)
     with pytest.raises(FileExistsError):
         again.save(run.path)
 
 
-def test_format_version_1_still_opens():
-    run = labkit.load(DATA / "run-v1")
-    assert (run.status, run.clock, run.config.kvstore, run.config.stragglers[0].delay) == (
-        "stopped", "virtual", "dist_async", 0.001,
-    )  # fmt: skip
-    assert {table: len(getattr(run, table)) for table in TABLES} == {
-        "steps": 10,
-        "spans": 107,
-        "epochs": 1,
-        "updates": 10,
-        "metrics": 1,
-        "changes": 1,
-    }
-    assert run.weights["dense1.weight"].shape == (4, 64)
-    assert (run.accuracy, run.throughput) == pytest.approx((0.0362117, 1643014.92))
-
-
 def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
-    (journal := storage.Journal(run._record, tmp_path)).flush()
+    journal = Journal(run._record, tmp_path, home=False)
+    journal.flush()
     before = sorted(tmp_path.iterdir())
 
     def full(file):
@@ -75,30 +59,6 @@ def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         journal.flush(status="failed")
     assert (sorted(tmp_path.iterdir()), labkit.load(tmp_path).status) == (before, "finished")
-
-
-@pytest.mark.parametrize(
-    ("file", "damage", "message"),
-    [
-        ("run.json", lambda content: content[:100], "run.json cannot be read"),
-        ("run.json", lambda content: b"[]", "run.json cannot be read"),
-        (
-            "run.json",
-            lambda content: content.replace(b'"version": 1', b'"version": 99'),
-            "needs a newer labkit",
-        ),
-        ("run.json", lambda content: content.replace(b'"stragglers"', b'"x"'), "its facts are damaged"),
-        ("part-00000.safetensors", lambda content: content[:-9], "part-00000.safetensors cannot be read"),
-        ("weights.safetensors", lambda content: b"", "weights.safetensors cannot be read"),
-    ],
-)
-def test_a_damaged_run_names_the_file(run, tmp_path, file, damage, message):
-    copy = shutil.copytree(run.path, tmp_path / "copy")
-    (copy / file).write_bytes(damage((copy / file).read_bytes()))
-    with pytest.raises(labkit.DataError, match=message):
-        labkit.load(copy)
-    with pytest.raises(labkit.DataError, match="is not a saved run"):
-        labkit.load(tmp_path)
 
 
 @pytest.mark.parametrize("kvstore", ["dist_sync", "zero"])

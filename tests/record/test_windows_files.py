@@ -7,7 +7,8 @@ import pytest
 
 from labkit.data.images import visible
 from labkit.record import busy_files
-from labkit.record.storage import new_run_folder, write_atomically
+from labkit.record.atomic_files import write_atomically
+from labkit.record.folders import new_run_folder
 
 
 @pytest.mark.parametrize(
