@@ -24,8 +24,8 @@ from labkit.record.index import (
     decode_index,
     pending_weights_file,
 )
-from labkit.record.record import Record, Unknown, row_count
-from labkit.record.schema import Table, merge_tables
+from labkit.record.record import Record, Unknown
+from labkit.record.schema import merge_tables
 from labkit.record.tables import TABLES
 from labkit.record.tensor_files import FileEntry, Tensors, decode_tensors
 
@@ -99,8 +99,9 @@ def _with_latest_index(folder: Path, read: Callable[[Index], T]) -> T:
 
 
 def _read_record(folder: Path, index: Index) -> Record:
+    saved_tables = {name: entry.as_table() for name, entry in index.tables.items()}
     with _reading(folder / INDEX_FILE):
-        record = Record(index.run_info(), merge_tables(TABLES, _saved_tables(index)))
+        record = Record(index.run_info(), merge_tables(TABLES, saved_tables))
     if index.weights:
         record.weights = _read_weights(folder, index)  # first, since a live run may soon replace them
     for batch in _read_parts(folder, index):
@@ -113,10 +114,6 @@ def _read_record(folder: Path, index: Index) -> Record:
         files={folder / name: index.files[name] for name in unknown_files},
     )
     return record
-
-
-def _saved_tables(index: Index) -> dict[str, Table]:
-    return {name: entry.as_table() for name, entry in index.tables.items()}
 
 
 def _read_weights(folder: Path, index: Index) -> Tensors:
@@ -135,29 +132,15 @@ def _read_pending_weights(folder: Path, index: Index) -> Tensors | None:
 
 
 def _read_parts(folder: Path, index: Index) -> Iterator[EventBatch]:
-    tables = _saved_tables(index)
     for part in index.parts:
         batch = EventBatch(words=index.words)
         for name, array in _read_tensors(folder, index, part).items():
             table, _, column = name.partition(".")
             batch.tables.setdefault(table, {})[column] = array
-        with _reading(folder / part):
-            _check_rows(batch, tables)
+        if index.version == 1:
+            with _reading(folder / part):
+                version1.check_part(batch)
         yield batch
-
-
-def _check_rows(batch: EventBatch, tables: dict[str, Table]) -> None:
-    """A part must hold what the index says. In version 1, which has no checksums, only this shows damage."""
-    for table, rows in batch.tables.items():
-        if table not in tables or rows.keys() != tables[table].columns.keys():
-            raise ValueError(f"its columns of {table} are not those that {INDEX_FILE} describes")
-        shape = (row_count(rows),)
-        for name, column in tables[table].columns.items():
-            array = rows[name]
-            if array.shape != shape or array.dtype != column.array_dtype:
-                raise ValueError(f"its column {table}.{name} has the wrong length or dtype")
-            if column.is_text and array.size and (array.min() < 0 or array.max() >= len(batch.words)):
-                raise ValueError(f"its column {table}.{name} has words that {INDEX_FILE} lacks")
 
 
 def _read_tensors(folder: Path, index: Index, name: str) -> Tensors:

@@ -11,7 +11,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from labkit.record.events import EventBatch
 from labkit.record.index import Header, Index
+from labkit.record.record import row_count
 
 _TABLES = {
     "steps": {
@@ -78,6 +80,21 @@ def migrate_index(saved: dict[str, Any]) -> Index:
         "files": {},
     }
     return Index.model_validate(entries)
+
+
+def check_part(part: EventBatch) -> None:
+    """Raise `ValueError` unless the rows are well formed. With no checksums, only this shows damage."""
+    for table, rows in part.tables.items():
+        if rows.keys() != _TABLES.get(table, {}).keys():
+            raise ValueError(f"its columns of {table} are not those of format version 1")
+        shape = (row_count(rows),)
+        for name, dtype in _TABLES[table].items():
+            column = rows[name]
+            is_text = dtype == "text"
+            if column.shape != shape or column.dtype != ("int32" if is_text else dtype):
+                raise ValueError(f"its column {table}.{name} has the wrong length or dtype")
+            if is_text and (column.min() < 0 or column.max() >= len(part.words)):
+                raise ValueError(f"its column {table}.{name} has words that run.json lacks")
 
 
 def _info(facts: dict[str, Any]) -> dict[str, Any]:
