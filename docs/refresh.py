@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from labkit.config.catalog import SETTINGS
+from labkit.record.markdown import tables_as_markdown
 from labkit.runs.choices import choices_of
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
@@ -27,7 +28,7 @@ def settings() -> str:
     return "\n\n".join(sections)
 
 
-TABLES = {"settings": settings}
+TABLES = {"settings": settings, "tables": tables_as_markdown}
 
 
 def refreshed(text: str) -> str:

@@ -56,9 +56,10 @@ class RunHandle:
     @property
     def error(self) -> RunError | None:
         """Why it failed."""
-        if self._record.info.error is None:
+        saved = self._record.info.error
+        if saved is None:
             return None
-        error = RunError(**self._record.info.error)
+        error = RunError(saved["summary"], saved["role"], saved["rank"], saved["traceback"])
         error.run = self
         return error
 

@@ -7,7 +7,7 @@ from helpers import DATA, VIRTUAL, distance, more_steps, until
 from safetensors.numpy import load_file
 
 import labkit
-from labkit.record import storage
+from labkit.record import journal as saving
 
 
 class Delayed(labkit.Strategy):
@@ -102,8 +102,8 @@ def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(victim, tmp_p
     early, late = (labkit.train(steps=steps, cluster=VIRTUAL) for steps in (3, 6))
     record, later = early._record, late._record.checkpoint()
     record.unsaved = record.checkpoint()
-    (journal := storage.Journal(record, tmp_path)).flush()
-    write = storage.write_atomically
+    (journal := saving.Journal(record, tmp_path)).flush()
+    write = saving.write_atomically
 
     def crash(path, content):
         if path.name.startswith(victim):
@@ -112,7 +112,7 @@ def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(victim, tmp_p
         write(path, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "write_atomically", crash)
+        patch.setattr(saving, "write_atomically", crash)
         record.unsaved = later
         with pytest.raises(KeyboardInterrupt):
             journal.flush()
