@@ -13,12 +13,16 @@ Array = Any  # a NumPy array, a CuPy array or a Phantom
 Shape = tuple[int, ...]
 Allocator = Callable[[int, DTypeLike], Array]
 
-_BLOCK = 1 << 16  # elements; a few float32 arrays of this length fit a core's own cache
+_BLOCK = 65_536  # elements; a few float32 arrays of this length fit a core's own cache
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """What a piece of work takes. The virtual clock prices every part; a real one waits out `seconds`."""
+    """What a piece of work takes.
+
+    The virtual clock turns all four fields into time. On a real clock the work takes its own time,
+    and the rank only sleeps for `seconds`.
+    """
 
     seconds: float = 0.0
     flops: float = 0.0
@@ -34,7 +38,7 @@ class Cost:
         )
 
     def for_batch(self, samples: int) -> "Cost":
-        """From one sample's cost to a batch's, which launches no more kernels."""
+        """A batch's cost, if this is one sample's. A batch launches no more kernels than a sample does."""
         return Cost(self.seconds * samples, self.flops * samples, self.kernels, self.bytes * samples)
 
 
@@ -56,16 +60,19 @@ class Phantom(NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> "Phantom":
         if isinstance(index, slice):  # by far the commonest case, and a quick one
-            return Phantom((len(range(self.shape[0])[index]), *self.shape[1:]), self.dtype)
-        return Phantom(self._outline()[index].shape, self.dtype)
+            rows = len(range(self.shape[0])[index])
+            return Phantom((rows, *self.shape[1:]), self.dtype)
+        return Phantom(self._zeros()[index].shape, self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         pass
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy calls this for arithmetic. In `a += b`, the option "out" holds `a`."""
         return options["out"][0] if options.get("out") else self
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        """NumPy calls this for its other functions. Only those that read no values can work."""
         if function in (np.zeros_like, np.empty_like, np.copy):
             return Phantom(self.shape, options.get("dtype") or self.dtype)
         if function is np.copyto:
@@ -75,13 +82,14 @@ class Phantom(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"A Profile's arrays hold no values, so they have no {name!r}.")
 
-    def _outline(self) -> Array:
+    def _zeros(self) -> Array:
+        """A real array of this shape that takes no memory, on which NumPy works out new shapes for us."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     def reshape(self, *shape: Any) -> "Phantom":
         if shape == (-1,):
             return Phantom(self.size, self.dtype)
-        return Phantom(self._outline().reshape(*shape).shape, self.dtype)
+        return Phantom(self._zeros().reshape(*shape).shape, self.dtype)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Phantom":
         return Phantom(self.shape, dtype)
@@ -91,12 +99,17 @@ class Phantom(NDArrayOperatorsMixin):
 
 
 def on_gpu(x: Array) -> bool:
+    # Nearly every array is NumPy's, and its type is quicker to test than a missing attribute.
     return type(x) is not np.ndarray and hasattr(x, "__cuda_array_interface__")
 
 
 def beside(reference: Array, x: Array) -> Array:
     """`x` on the same device as `reference`; itself if it is there already."""
-    return x if on_gpu(x) == on_gpu(reference) else x.get() if on_gpu(x) else namespace(reference).asarray(x)
+    if on_gpu(x) == on_gpu(reference):
+        return x
+    if on_gpu(x):
+        return x.get()  # waits for the GPU
+    return namespace(reference).asarray(x)
 
 
 def namespace(x: Array) -> Any:
@@ -109,6 +122,7 @@ def namespace(x: Array) -> Any:
 
 
 def has_values(x: Array) -> bool:
+    """False for a `Profile`'s arrays, which have only a size."""
     return not isinstance(x, Phantom)
 
 
@@ -117,7 +131,10 @@ def is_contiguous(x: Array) -> bool:
 
 
 def blocks(x: Array) -> list[slice]:
-    """Slices in which to run several passes over flat `x`, so that temporaries stay small and in cache."""
+    """Slices that cut flat `x` into blocks which fit the cache.
+
+    A formula of several steps is faster block by block, because its temporary arrays never leave the cache.
+    """
     if not has_values(x):
         return []
     if namespace(x) is not np:
@@ -126,33 +143,39 @@ def blocks(x: Array) -> list[slice]:
 
 
 class Sum:
-    """Flat arrays on the host, added in order and at the precision of `dtype`, only as slices are asked for.
+    """The sum of flat arrays on the host, worked out only for the slices that are asked for.
 
-    A reader that goes by `blocks` gets each one while it is in cache, and the whole is never written out.
+    A server gives one to the optimizer as its gradient. The optimizer reads by `blocks`, so each block is
+    summed and used while it is in cache, and the whole sum is never stored. The terms are added in
+    order, at the precision of `dtype`.
+
+    >>> Sum([np.arange(4), np.ones(4)], "float32")[1:3]
+    array([2., 3.], dtype=float32)
     """
 
     def __init__(self, terms: Sequence[Array], dtype: DTypeLike):
-        self._terms, self._dtype = terms, dtype
+        self._terms = terms
+        self._dtype = dtype
 
     def __getitem__(self, part: slice) -> Array:
-        return (
-            self._add(part, None)
-            if len(self._terms) > 1
-            else self._terms[0][part].astype(self._dtype, copy=False)
-        )
+        if len(self._terms) == 1:
+            return self._terms[0][part].astype(self._dtype, copy=False)
+        return self._add(part, out=None)
 
     def write(self, out: Array) -> None:
+        """Store the whole sum in `out`."""
         for part in blocks(out):
-            if len(self._terms) > 1:
-                self._add(part, out[part])
-            else:
+            if len(self._terms) == 1:
                 out[part] = self[part]
+            else:
+                self._add(part, out=out[part])
 
     def _add(self, part: slice, out: Array | None) -> Array:
-        first, second, *others = (term[part] for term in self._terms)
-        total = np.add(first, second, out=out, dtype=self._dtype)
+        """Sum this part of two or more terms, into `out` or else into a new array."""
+        first, second, *others = self._terms
+        total = np.add(first[part], second[part], out=out, dtype=self._dtype)
         for term in others:
-            total += term
+            total += term[part]
         return total
 
 
@@ -161,10 +184,13 @@ def square_norm(x: Array) -> float:
     if not has_values(x):
         return 0.0
     with np.errstate(over="ignore", invalid="ignore"):
-        if x.dtype.itemsize >= 4 and math.isfinite(quick := float(x @ x)):
-            return quick
+        if x.dtype.itemsize >= 4:  # half precision would overflow too soon to be worth trying
+            total = float(x @ x)
+            if math.isfinite(total):
+                return total
+        # The squares of finite values can overflow, so sum them in float64 to be sure.
         widened = (x[part].astype("float64") for part in blocks(x))
-        return sum(float(part @ part) for part in widened)
+        return sum(float(block @ block) for block in widened)
 
 
 def to_host(x: Array) -> Array:
@@ -176,8 +202,11 @@ def list_gpus() -> dict[str, str]:
     """The names of the GPUs that CuPy can see from this process, by their bus ids, in CUDA's order."""
     from cupy.cuda import runtime
 
-    numbers = range(runtime.getDeviceCount())
-    return {runtime.deviceGetPCIBusId(n): runtime.getDeviceProperties(n)["name"].decode() for n in numbers}
+    names = {}
+    for number in range(runtime.getDeviceCount()):
+        bus_id = runtime.deviceGetPCIBusId(number)
+        names[bus_id] = runtime.getDeviceProperties(number)["name"].decode()
+    return names
 
 
 def gpus() -> dict[str, str]:

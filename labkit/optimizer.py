@@ -8,134 +8,157 @@ array([0.5, 1.5])
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from numbers import Real
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar
 
+from pydantic import Field, Strict
+
+from labkit.config.validated import Fraction, NonNegative, Positive
 from labkit.device import Array, Cost, blocks, namespace
-from labkit.errors import ConfigError, check_choice, did_you_mean
+from labkit.errors import ConfigError, check_choice, checked, checked_arguments
 
 __all__ = ["MultiFactorScheduler", "create"]
 
-State = dict[str, Any]  # arrays shaped like the weights, and "t", the number of updates so far
+State = dict[str, Any]  # an array like the weights for each slot, and "t", the number of updates so far
+
+_Step = Annotated[float, Field(ge=1)]  # not only whole ones, so that 0.8 * total will do
+_Steps = Annotated[Sequence[_Step], Strict(False)]  # a range too
 
 
 @dataclass(frozen=True)
 class MultiFactorScheduler:
-    """Multiply the rate by `factor` once each of `steps` updates have been made."""
+    """Multiply the rate by `factor` each time the number of updates passes one of `steps`.
+
+    >>> schedule = MultiFactorScheduler(steps=[2, 3], factor=0.5)
+    >>> [schedule(update) for update in (1, 2, 3, 4)]
+    [1.0, 1.0, 0.5, 0.25]
+    """
 
     steps: Sequence[int]
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.steps, Sequence) or any(step < 1 for step in self.steps) or self.factor <= 0:
-            raise ConfigError("MultiFactorScheduler takes a list of steps from 1 up, and a factor above 0.")
+        checked("MultiFactorScheduler: steps", self.steps, _Steps)
+        checked("MultiFactorScheduler: factor", self.factor, Positive)
 
     def __call__(self, update: int) -> float:
-        """The multiplier for an update, counted from 1."""
-        return self.factor ** sum(update > step for step in self.steps)
+        """What the rate is multiplied by at this update. The first update is number 1."""
+        steps_passed = sum(update > step for step in self.steps)
+        return self.factor**steps_passed
 
 
 @dataclass(kw_only=True)
 class Optimizer:
-    """What all rules share. Below, g is the gradient after rescaling and clipping, and d = g + wd·w."""
+    """What all rules share. In their formulas, w is the weights, g is the gradient after rescaling and
+    clipping, and d = g + wd·w is that gradient with weight decay.
+
+    An optimizer holds only settings, and a new one is made for every step and sent with every push. So
+    making one checks nothing; `create` checks a user's arguments against the annotations here.
+    """
 
     name: ClassVar[str]
-    slots: ClassVar[tuple[str, ...]] = ("momentum",)  # its state, which starts at zero
+    slots: ClassVar[tuple[str, ...]] = ("momentum",)  # the arrays in its state, which start at zero
 
-    learning_rate: float = 0.01
-    wd: float = 0.0
-    rescale_grad: float = 1.0
-    clip_gradient: float | None = None
-    multi_precision: bool = False
-    lr_scheduler: MultiFactorScheduler | None = None
+    learning_rate: NonNegative = 0.01
+    wd: NonNegative = 0.0
+    rescale_grad: NonNegative = 1.0
+    clip_gradient: NonNegative | None = None
+    multi_precision: Annotated[bool, Strict(False)] = False  # update float16 weights in a float32 copy
+    lr_scheduler: Callable[[int], float] | None = None
 
     def set_learning_rate(self, learning_rate: float) -> None:
         """Use this rate from the next push on, on the servers too."""
-        self.learning_rate = _number("learning_rate", learning_rate)
+        self.learning_rate = checked("learning_rate", learning_rate, NonNegative)
 
     def update(self, weights: Array, grads: Array, state: State, pulled: Array | None = None) -> None:
-        """Update flat `weights` in place. `pulled` is the older weights that gave the gradient."""
+        """Update flat `weights` in place. For a stale gradient, `pulled` is the weights that gave it."""
         xp = namespace(weights)
         for slot in self.slots:
             if slot not in state:
                 state[slot] = xp.zeros_like(weights)
         state["t"] = state.get("t", 0) + 1
+
         for part in blocks(weights):
-            w, g = weights[part], grads[part]  # g may be another process's memory, so it is never changed
+            w = weights[part]
+            g = grads[part]  # this may be another process's memory, so it is never changed in place
             if self.rescale_grad != 1:
                 g = g * self.rescale_grad
             if self.clip_gradient is not None:
                 g = xp.clip(g, -self.clip_gradient, self.clip_gradient)
             if pulled is not None:
-                g = self._compensated(g, w, pulled[part])
-            self._rule(w, g, state["t"], *(state[slot][part] for slot in self.slots))
+                g = self._compensate_delay(g, w, pulled[part])
+            slots = {slot: state[slot][part] for slot in self.slots}
+            self._step(w, g, slots, state["t"])
 
     @classmethod
     def passes(cls) -> int:
-        """Over memory, in an update: it reads the gradient, and rewrites the weights and each slot."""
-        return 3 + 2 * len(cls.slots)
+        """How many arrays of the weights' size an update moves to or from memory."""
+        read = 2 + len(cls.slots)  # the gradient, the weights and each slot
+        written = 1 + len(cls.slots)
+        return read + written
 
     def cost(self, weights: Array) -> Cost:
+        """An update does little arithmetic, so its time is that of moving its arrays."""
         return Cost(kernels=1, bytes=self.passes() * weights.nbytes)
 
-    def _decayed(self, g: Array, w: Array) -> Array:
+    def _with_decay(self, g: Array, w: Array) -> Array:
         return g + self.wd * w if self.wd else g
 
-    def _compensated(self, g: Array, w: Array, pulled: Array) -> Array:
+    def _compensate_delay(self, g: Array, w: Array, pulled: Array) -> Array:
         """Most rules take a stale gradient as it is."""
         return g
 
-    def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
+    def _step(self, w: Array, g: Array, slots: dict[str, Array], t: int) -> None:
+        """The rule itself: change one block of `w` and of each slot in place, for update number `t`."""
         raise NotImplementedError
 
 
+OPTIMIZERS: dict[str, type[Optimizer]] = {}
+
+_Rule = TypeVar("_Rule", bound=type[Optimizer])
+
+
+def _register(rule: _Rule) -> _Rule:
+    """Offer a rule by its name: in `create`, in the settings and on the dashboard."""
+    OPTIMIZERS[rule.name] = rule
+    return rule
+
+
+@_register
 @dataclass(kw_only=True)
 class SGD(Optimizer):
     """Gradient descent with momentum: m ← μ·m - lr·d, then w ← w + m.
 
-    The rate sits inside the momentum, so this parts from PyTorch's once the rate changes.
+    The rate is inside the momentum, where PyTorch's is outside. The two agree until the rate changes.
     """
 
     name = "sgd"
-    momentum: float = 0.0
+    momentum: Fraction = 0.0
 
-    def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
-        (m,), d = slots, self._decayed(g, w)
+    def _step(self, w: Array, g: Array, slots: dict[str, Array], t: int) -> None:
+        m = slots["momentum"]
         m *= self.momentum
-        m -= self.learning_rate * d
+        m -= self.learning_rate * self._with_decay(g, w)
         w += m
 
 
+@_register
 @dataclass(kw_only=True)
 class NAG(SGD):
     """Nesterov's momentum looks a step ahead: m ← μ·m - lr·d, then w ← w + μ·m - lr·d."""
 
     name = "nag"
 
-    def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
-        (m,), step = slots, self.learning_rate * self._decayed(g, w)
+    def _step(self, w: Array, g: Array, slots: dict[str, Array], t: int) -> None:
+        m = slots["momentum"]
+        descent = self.learning_rate * self._with_decay(g, w)
         m *= self.momentum
-        m -= step
-        w += self.momentum * m - step
+        m -= descent
+        w += self.momentum * m - descent
 
 
-@dataclass(kw_only=True)
-class DCASGD(SGD):
-    """SGD that corrects a stale gradient for how far the weights have moved since they were pulled.
-
-    g² stands in for the Hessian's diagonal: g ← g + λ·g²·(w - pulled).
-    Zheng et al., "Asynchronous Stochastic Gradient Descent with Delay Compensation" (2017).
-    """
-
-    name = "dcasgd"
-    lamda: float = 0.04  # MXNet's spelling
-
-    def _compensated(self, g: Array, w: Array, pulled: Array) -> Array:
-        return g + self.lamda * g * g * (w - pulled)
-
-
+@_register
 @dataclass(kw_only=True)
 class Adam(Optimizer):
     """Steps scaled by running means m of d, and v of d²: w ← w - lr·√(1-β₂ᵗ)/(1-β₁ᵗ)·m/(√v + ε).
@@ -145,19 +168,22 @@ class Adam(Optimizer):
 
     name = "adam"
     slots = ("mean", "variance")
-    learning_rate: float = 0.001
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
+    learning_rate: NonNegative = 0.001
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: NonNegative = 1e-8
 
-    def _rule(self, w: Array, g: Array, t: int, *slots: Array) -> None:
-        (m, v), d = slots, self._decayed(g, w)
+    def _step(self, w: Array, g: Array, slots: dict[str, Array], t: int) -> None:
+        m, v = slots["mean"], slots["variance"]
+        d = self._with_decay(g, w)
         m += (1 - self.beta1) * (d - m)
         v += (1 - self.beta2) * (d * d - v)
+        # Both means start at zero, so early ones are too small. The rate corrects for that.
         rate = self.learning_rate * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
         w -= rate * m / (namespace(v).sqrt(v) + self.epsilon)
 
 
+@_register
 @dataclass(kw_only=True)
 class AdamW(Adam):
     """Adam whose weight decay bypasses the running means: w ← (1 - lr·wd)·w, then Adam with d = g.
@@ -167,32 +193,35 @@ class AdamW(Adam):
 
     name = "adamw"
 
-    def _decayed(self, g: Array, w: Array) -> Array:
+    def _step(self, w: Array, g: Array, slots: dict[str, Array], t: int) -> None:
         w *= 1 - self.learning_rate * self.wd
+        super()._step(w, g, slots, t)
+
+    def _with_decay(self, g: Array, w: Array) -> Array:
         return g
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {rule.name: rule for rule in (SGD, NAG, Adam, AdamW, DCASGD)}
+@_register
+@dataclass(kw_only=True)
+class DCASGD(SGD):
+    """SGD that corrects a stale gradient for how far the weights have moved since they were pulled.
+
+    g² stands in for the Hessian's diagonal: g ← g + λ·g²·(w - pulled).
+    Zheng et al., "Asynchronous Stochastic Gradient Descent with Delay Compensation" (2017).
+    """
+
+    name = "dcasgd"
+    lamda: NonNegative = 0.04  # MXNet's spelling
+
+    def _compensate_delay(self, g: Array, w: Array, pulled: Array) -> Array:
+        return g + self.lamda * g * g * (w - pulled)
 
 
 def create(name: str, **arguments: Any) -> Optimizer:
     """Make an optimizer by name, for `KVStore.set_optimizer`."""
     check_choice("optimizer", name, OPTIMIZERS)
-    known = [field.name for field in fields(OPTIMIZERS[name])]
-    for argument, value in arguments.items():
-        if argument not in known:
-            hint = " Did you mean 'learning_rate'?" if argument == "lr" else did_you_mean(argument, known)
-            raise ConfigError(f"The optimizer {name!r} has no argument {argument!r}.{hint}")
-        if argument == "lr_scheduler":
-            if not (value is None or callable(value)):
-                raise ConfigError("lr_scheduler should be a labkit.optimizer.MultiFactorScheduler.")
-        elif argument != "multi_precision" and (argument, value) != ("clip_gradient", None):
-            arguments[argument] = _number(argument, value)
-    return OPTIMIZERS[name](**arguments)
-
-
-def _number(argument: str, value: Any) -> float:
-    limit = 1 if argument in ("momentum", "beta1", "beta2") else math.inf
-    if not (isinstance(value, Real) and 0 <= float(value) < limit):
-        raise ConfigError(f"{argument}={value!r} is not valid: it should be at least 0 and below {limit}.")
-    return float(value)
+    owner = f"The optimizer {name!r}"
+    if "lr" in arguments:  # as `labkit.train` calls it
+        raise ConfigError(f"{owner} has no argument 'lr'. Did you mean 'learning_rate'?")
+    rule = OPTIMIZERS[name]
+    return rule(**checked_arguments(owner, rule, arguments))

@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 import labkit
+from labkit.optimizer import MultiFactorScheduler
 
 GRADS = np.random.default_rng(0).standard_normal((5, 70_001))  # longer than two of the blocks it works in
 START = np.random.default_rng(1).standard_normal(70_001)
@@ -40,8 +43,45 @@ def test_dcasgd_corrects_for_the_distance_from_the_pulled_weights():
         ("sgd", {"lr": 0.1}, "Did you mean 'learning_rate'"),
         ("sgd", {"momentum": 1}, "momentum=1 is not valid"),
         ("adam", {"learning_rate": float("nan")}, "learning_rate=nan is not valid"),
+        ("adam", {"momentum": 0.9}, "'adam' has no argument 'momentum'"),
+        ("adam", {"beta2": 1.0}, "beta2=1.0 is not valid"),
+        ("sgd", {"wd": "0.1"}, "wd='0.1' is not valid"),
+        ("sgd", {"clip_gradient": -1}, "clip_gradient=-1 is not valid"),
+        ("sgd", {"lr_scheduler": [10, 20]}, "lr_scheduler=.10, 20. is not valid"),
     ],
 )
 def test_bad_arguments_are_refused(name, arguments, message):
     with pytest.raises(labkit.ConfigError, match=message):
         labkit.optimizer.create(name, **arguments)
+
+
+def test_arguments_become_plain_numbers_that_a_message_can_carry():
+    optimizer = labkit.optimizer.create(
+        "sgd", wd=np.float32(0.5), rescale_grad=np.int64(2), multi_precision=1
+    )
+    optimizer.set_learning_rate(np.float64(0.25))
+    assert json.loads(json.dumps(vars(optimizer))) == {
+        "learning_rate": 0.25,
+        "wd": 0.5,
+        "rescale_grad": 2,
+        "clip_gradient": None,
+        "multi_precision": True,
+        "lr_scheduler": None,
+        "momentum": 0,
+    }
+    with pytest.raises(labkit.ConfigError, match="learning_rate=-1 is not valid"):
+        optimizer.set_learning_rate(-1)
+
+
+@pytest.mark.parametrize("steps", [[2, 4], (2.5, 4.0), range(2, 5, 2), [np.int64(2), np.int32(4)]], ids=str)
+def test_a_scheduler_takes_any_sequence_of_numbers(steps):
+    assert list(map(MultiFactorScheduler(steps, 0.5), range(1, 6))) == [1, 1, 0.5, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor", "message"),
+    [(10, 0.1, "steps=10"), ([0], 0.1, "steps=.0."), ("12", 0.1, "steps='12'"), ([1], np.nan, "factor=nan")],
+)
+def test_a_bad_scheduler_is_refused(steps, factor, message):
+    with pytest.raises(labkit.ConfigError, match=f"MultiFactorScheduler: {message} is not valid"):
+        MultiFactorScheduler(steps, factor)
