@@ -1,88 +1,129 @@
-"""Applies a compressor to a flat run of tensors, with error feedback."""
+"""A compressor applied to a whole bucket or shard, one tensor at a time, with error feedback."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from labkit.comm.comm import Comm
-from labkit.compression.compressors import Compressor
+from labkit.compression.base import Compressor, logging_to
 from labkit.device import Array, Shape, beside, has_values, namespace, on_gpu
 
 
 class Codec:
-    """`state` keeps the residual and each tensor's own state. A `Profile`'s arrays get sizes but no work."""
+    """Packs and unpacks a flat array that holds tensors of these `shapes`, end to end.
+
+    `state` lasts from step to step, and checkpoints save it. Its "residual" is what has not been sent
+    yet, and its "tensors" has the compressor's own state for each tensor. A `Profile`'s arrays have no
+    values, so they are packed to the right size with no work done.
+    """
 
     def __init__(self, comm: Comm, compressor: Compressor, shapes: Sequence[Shape], state: dict[str, Any]):
         self.state = state
         self._comm = comm
         self._compressor = compressor
         self._shapes = shapes
-        self._starts = [0, *accumulate(map(math.prod, shapes))]
-        sizes = vars(compressor).setdefault("_wire_sizes", {})  # by default each takes a trial encoding
-        sizes |= {shape: int(compressor.wire_size(shape)) for shape in shapes if shape not in sizes}
-        self._packed_starts = [0, *accumulate(sizes[shape] for shape in shapes)]
-        self.nbytes = self._packed_starts[-1]
-        compressor._log = comm.log
-
-    def tensors(self, x: Array) -> Iterator[tuple[int, Array]]:
-        """Views of flat `x`, one a tensor, with their positions."""
-        for position, shape in enumerate(self._shapes if has_values(x) else ()):
-            yield position, x[self._starts[position] : self._starts[position + 1]].reshape(shape)
-
-    def state_of(self, position: int) -> dict[str, Any]:
-        return self.state.setdefault("tensors", {}).setdefault(str(position), {})
-
-    def with_residual(self, x: Array) -> Array:
-        """What is owed: `x`, plus all that earlier steps failed to send. Subtract from it what gets sent."""
-        if "residual" not in self.state:
-            self.state["residual"] = namespace(x).zeros_like(x)
-        self.state["residual"] += x
-        return self.state["residual"]
+        wire_sizes = _wire_sizes(compressor, shapes)
+        self._plain_parts = end_to_end(map(math.prod, shapes))
+        self._packed_parts = end_to_end(wire_sizes)
+        self.nbytes = sum(wire_sizes)  # of the whole array, when packed
 
     def pack(self, x: Array) -> Array:
-        compressor, packed = self._compressor, self._comm.empty_like(x, self.nbytes, "uint8")
-        for position, tensor in self.tensors(self.with_residual(x) if compressor.error_feedback else x):
-            with self._explaining("encode", tensor):
-                code = namespace(x).ascontiguousarray(compressor.encode(tensor, self.state_of(position)))
-            room = self._room(packed, position)
-            if code.nbytes != room.nbytes:
-                raise ValueError(
-                    f"{type(compressor).__name__}.encode gave {code.nbytes} bytes for the shape "
-                    f"{tensor.shape}, but its wire_size is {room.nbytes}; it must follow from the shape alone"
-                )
-            room[...] = code.reshape(-1).view("uint8")
-            if compressor.error_feedback:
-                tensor -= self._decode(packed, position)
+        """Return `x` compressed, as `nbytes` bytes."""
+        error_feedback = self._compressor.error_feedback
+        packed = self._comm.empty_like(x, self.nbytes, "uint8")
+        to_send = self.with_residual(x) if error_feedback else x
+        for position, tensor in self.tensors(to_send):
+            packed[self._packed_parts[position]] = self._encode(tensor, position)
+            if error_feedback:
+                tensor -= self._decode(packed, position)  # what the receiver will not get stays behind
         return packed
 
     def unpack(self, packed: Array, out: Array, add: bool = False) -> None:
+        """Decompress `packed` into `out`, or with `add`, add it to what `out` holds."""
         for position, tensor in self.tensors(out):
             if add:
                 tensor += self._decode(packed, position)
             else:
                 tensor[...] = self._decode(packed, position)
 
-    def _room(self, packed: Array, position: int) -> Array:
-        return packed[self._packed_starts[position] : self._packed_starts[position + 1]]
+    def with_residual(self, x: Array) -> Array:
+        """Add `x` to the residual, and return that. The caller subtracts from it whatever it sends."""
+        if "residual" not in self.state:
+            self.state["residual"] = namespace(x).zeros_like(x)
+        self.state["residual"] += x
+        return self.state["residual"]
+
+    def tensors(self, x: Array) -> Iterator[tuple[int, Array]]:
+        """Each tensor's position, and a view of it in flat `x`. There are none if `x` has no values."""
+        if has_values(x):
+            for position, shape in enumerate(self._shapes):
+                yield position, x[self._plain_parts[position]].reshape(shape)
+
+    def state_of(self, position: int) -> dict[str, Any]:
+        """The compressor's own state for one tensor."""
+        states = self.state.setdefault("tensors", {})
+        return states.setdefault(str(position), {})
+
+    def _encode(self, tensor: Array, position: int) -> Array:
+        encoded = self._call("encode", tensor, self.state_of(position))
+        encoded = namespace(tensor).ascontiguousarray(beside(tensor, encoded))
+        part = self._packed_parts[position]
+        wire_size = part.stop - part.start
+        if encoded.nbytes != wire_size:
+            raise ValueError(
+                f"{type(self._compressor).__name__}.encode gave {encoded.nbytes} bytes for the shape "
+                f"{tensor.shape}, but its wire_size is {wire_size}; it must follow from the shape alone"
+            )
+        return encoded.reshape(-1).view("uint8")
 
     def _decode(self, packed: Array, position: int) -> Array:
         shape = self._shapes[position]
-        room = self._room(packed, position)
-        room = room.copy() if on_gpu(room) else room  # a GPU cannot read a float from an odd address
-        with self._explaining("decode", room):
-            return beside(room, self._compressor.decode(room, shape)).reshape(shape)
+        encoded = packed[self._packed_parts[position]]
+        if on_gpu(encoded):
+            encoded = encoded.copy()  # a GPU cannot read a float from an odd address
+        decoded = self._call("decode", encoded, shape)
+        return beside(encoded, decoded).reshape(shape)
 
-    @contextmanager
-    def _explaining(self, method: str, x: Array) -> Iterator[None]:
-        """CuPy raises a TypeError where its arrays are mixed with NumPy's."""
+    def _call(self, method: str, x: Array, argument: Any) -> Array:
+        """Call the compressor's `encode` or `decode`, which may be a user's code and may log."""
         try:
-            yield
-        except TypeError as error:
+            with logging_to(self._comm.log):
+                return getattr(self._compressor, method)(x, argument)
+        except TypeError as error:  # which CuPy raises where its arrays are mixed with NumPy's
             if not on_gpu(x):
                 raise
             raise TypeError(
                 f"{type(self._compressor).__name__}.{method} cannot take a GPU's array ({error}). "
                 'Write it for CuPy too, as docs/gpus.md shows, or use device="cpu".'
             ).with_traceback(error.__traceback__) from None
+
+
+def end_to_end(sizes: Iterable[int]) -> list[slice]:
+    """Where pieces of these sizes lie in one flat array.
+
+    >>> end_to_end([2, 3])
+    [slice(0, 2, None), slice(2, 5, None)]
+    """
+    parts = []
+    start = 0
+    for size in sizes:
+        parts.append(slice(start, start + size))
+        start += size
+    return parts
+
+
+_known_sizes: dict[int, dict[Shape, int]] = {}  # by the id of a compressor, which need not be hashable
+
+
+def _wire_sizes(compressor: Compressor, shapes: Sequence[Shape]) -> list[int]:
+    """Ask a compressor only once for each shape: a codec is made every step, and a trial encoding is slow."""
+    key = id(compressor)
+    if key not in _known_sizes:
+        _known_sizes[key] = {}
+        weakref.finalize(compressor, _known_sizes.pop, key, None)
+    known = _known_sizes[key]
+    for shape in shapes:
+        if shape not in known:
+            known[shape] = int(compressor.wire_size(shape))
+    return [known[shape] for shape in shapes]

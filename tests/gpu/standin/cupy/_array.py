@@ -13,6 +13,14 @@ from numpy.lib.array_utils import byte_bounds
 from pretend_gpu import faults, memory, streams
 
 
+def _check_dtype(dtype):
+    """CuPy's numbers are NumPy's own, and of ml_dtypes' only bfloat16, for which it needs NumPy 2.1.2."""
+    dtype = numpy.dtype(dtype)
+    is_bfloat16 = dtype.name == "bfloat16" and numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.2"
+    if not (is_bfloat16 or dtype.char in "?bBhHiIlLqQefdFD"):
+        raise ValueError(f"Unsupported dtype {dtype}")
+
+
 def _each(function, x):
     """Apply `function` to the arrays within arguments."""
     if isinstance(x, numpy.ndarray):
@@ -84,6 +92,7 @@ def change(target, function, *args, **options):
 
 
 def empty(shape, dtype=float):
+    _check_dtype(dtype)
     shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     nbytes = math.prod(shape) * numpy.dtype(dtype).itemsize
     allocation = memory.current_pool().allocate(nbytes)
@@ -163,6 +172,7 @@ class ndarray:
         _launch("set", work, (), self, stream and stream._queue)
 
     def view(self, dtype):
+        _check_dtype(dtype)
         assert self.data.ptr % numpy.dtype(dtype).itemsize == 0, "cudaErrorMisalignedAddress"
         return self._alias(self._values.view(dtype))
 
@@ -211,7 +221,7 @@ for _name in "sum", "max", "mean", "any":
     setattr(ndarray, _name, _reduction(_name))
 for _type in float, int, bool:
     setattr(ndarray, f"__{_type.__name__}__", _on_host(_type))
-for _name in "add", "sub", "mul", "truediv", "matmul", "and", "rshift", "lshift":
+for _name in "add", "sub", "mul", "truediv", "matmul", "and":
     setattr(ndarray, f"__{_name}__", _method(f"__{_name}__"))
     setattr(ndarray, f"__r{_name}__", _method(f"__r{_name}__"))
     setattr(ndarray, f"__i{_name}__", _in_place(f"__i{_name}__"))
