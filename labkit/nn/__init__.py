@@ -2,7 +2,9 @@
 
 from labkit.nn.layers import Dense, Dropout, ReLU
 from labkit.nn.network import Sequential
-from labkit.nn.spatial import BatchNorm, Conv, GlobalAvgPool, MaxPool, Residual
+from labkit.nn.normalization import BatchNorm
+from labkit.nn.residual import Residual
+from labkit.nn.spatial import Conv, GlobalAvgPool, MaxPool
 from labkit.nn.zoo import mlp
 
 __all__ = [

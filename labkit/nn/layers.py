@@ -1,33 +1,46 @@
-"""Layers. Shapes leave out the batch; `x` and `dx` have it first. `dy` is the loss's gradient at the output.
+"""What a layer is, and the simplest ones. Each has its derivative under its forward pass.
+
+`x` is a layer's input and `y` its output; `dx` and `dy` are the loss's gradients with respect to them.
+Arrays have the batch as their first axis, and a `shape` is one sample's, without it.
 
 Half-precision arrays are widened for each product and narrowed after it, as a GPU's matrix units do.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from labkit.config.validated import Count, Fraction
 from labkit.device import Array, Shape, namespace
-from labkit.errors import ConfigError
+from labkit.errors import checked
 
 
 class Layer:
+    """A model first sizes its layers to the data, and then gives them their parameters.
+
+    A layer keeps what `backward` needs from the last `forward` on `self`.
+    """
+
     kind: ClassVar[str]  # the stem of its name, as in "dense1"
+
+    # Set by `size_to`.
+    shapes: dict[str, Shape]  # of its parameters
     flops: float = 0.0  # of one sample's forward pass
+
+    # Set by the model, once, if the layer has parameters.
+    name = ""
+    params: dict[str, Array]  # views of the model's flat weights
+    grads: dict[str, Array]  # and of its flat gradients
+    need: Callable[[], None] | None = None  # returns once `params` are up to date
+    ready: Callable[[], None] | None = None  # says that `grads` can be sent
     first = False  # no layer before it has parameters, so nobody needs its `dx`
 
+    # Set by the model before each pass.
     training = True
-    entropy: tuple[int, ...] = ()  # seeds this pass's randomness
-    name = ""
-    need: Callable[[], None] | None = None  # the model's hooks, if the layer has parameters
-    ready: Callable[[], None] | None = None
-
-    shapes: dict[str, Shape]  # of its parameters
-    params: dict[str, Array]
-    grads: dict[str, Array]
+    entropy: tuple[int, ...] = ()  # seeds the pass's randomness
 
     def size_to(self, shape: Shape, classes: int) -> Shape:
         """Work out `shapes` and `flops` for inputs of this shape, and return the shape of the output."""
@@ -35,44 +48,69 @@ class Layer:
         return shape
 
     def leaves(self) -> Iterator["Layer"]:
+        """The layers within this one that hold no others, in the order they run. Usually just itself."""
         yield self
 
     def initialize(self, rng: np.random.Generator) -> None:
         """He's initialisation, which keeps the activations' variance through a ReLU. Biases stay zero."""
         if "weight" in self.shapes:
-            shape = self.shapes["weight"]
-            values = rng.standard_normal(shape, "float32") * math.sqrt(2 / math.prod(shape[1:]))
-            self.params["weight"][...] = namespace(self.params["weight"]).asarray(values)
+            weight = self.params["weight"]
+            inputs_per_unit = math.prod(weight.shape[1:])
+            values = rng.standard_normal(weight.shape, "float32") * math.sqrt(2 / inputs_per_unit)
+            weight[...] = namespace(weight).asarray(values)
 
     def run(self, x: Array) -> Array:
+        """Wait for this layer's weights, and then go forward."""
         if self.need:
             self.need()
         return self.forward(x)
 
     def run_back(self, dy: Array) -> Array:
+        """Go backward, and then let this layer's gradients leave."""
         dx = self.backward(dy)
         if self.ready:
             self.ready()
         return dx
 
     def forward(self, x: Array) -> Array:
+        """Return `y`."""
         raise NotImplementedError
 
     def backward(self, dy: Array) -> Array:
         """Write `grads`, and return `dx`."""
         raise NotImplementedError
 
+    def _check(self, **annotations: object) -> None:
+        """Raise `ConfigError` unless each of the named arguments is of its type."""
+        for argument, annotation in annotations.items():
+            checked(f"{type(self).__name__}: {argument}", getattr(self, argument), annotation)
+
+
+def size_in_order(layers: Sequence[Layer], shape: Shape, classes: int) -> Shape:
+    """Size each layer to the output of the one before, and return the shape of the last one's."""
+    for layer in layers:
+        shape = layer.size_to(shape, classes)
+    return shape
+
+
+def run_in_order(layers: Sequence[Layer], x: Array) -> Array:
+    for layer in layers:
+        x = layer.run(x)
+    return x
+
+
+def run_back_in_reverse(layers: Sequence[Layer], dy: Array) -> Array:
+    """The chain rule: each layer's `dx` is the `dy` of the layer before it."""
+    for layer in reversed(layers):
+        dy = layer.run_back(dy)
+        if layer.first:
+            break
+    return dy
+
 
 def wide(x: Array) -> Array:
+    """`x` in float32 if it is in half precision; otherwise `x` itself."""
     return x.astype("float32") if x.dtype.itemsize == 2 else x
-
-
-def check_sizes(layer: Layer, least: int = 1, **sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < least:
-            raise ConfigError(
-                f"{type(layer).__name__} needs {name} to be a whole number from {least} up: got {size!r}."
-            )
 
 
 @dataclass
@@ -83,32 +121,38 @@ class Dense(Layer):
     units: int | None = None
 
     def __post_init__(self) -> None:
-        check_sizes(self, units=1 if self.units is None else self.units)
+        self._check(units=Count | None)
 
     def size_to(self, shape: Shape, classes: int) -> Shape:
-        units, self._inputs = int(self.units or classes), math.prod(shape)
+        units = int(self.units or classes)
+        self._inputs = math.prod(shape)
         self.shapes = {"weight": (units, self._inputs), "bias": (units,)}
-        self.flops = 2 * units * self._inputs
+        self.flops = 2 * units * self._inputs  # a multiply and an add for each weight
         return (units,)
 
     def forward(self, x: Array) -> Array:
+        self._x_shape = x.shape
+        flat = wide(x).reshape(len(x), self._inputs)
         # With a sample in each column, OpenBLAS makes these products a fifth faster.
-        columns = namespace(x).ascontiguousarray(wide(x).reshape(len(x), self._inputs).T)
-        self._shape, self._x = x.shape, columns.T
-        y = (wide(self.params["weight"]) @ columns).T  # (batch, units)
+        self._columns = namespace(x).ascontiguousarray(flat.T)  # (inputs, batch)
+        y = (wide(self.params["weight"]) @ self._columns).T  # (batch, units)
         y += self.params["bias"]
         return y.astype(x.dtype, copy=False)
 
     def backward(self, dy: Array) -> Array:
-        dtype, dy = dy.dtype, wide(dy)
-        if dy.dtype == dtype:
-            namespace(dy).matmul(dy.T, self._x, out=self.grads["weight"])  # (units, inputs)
+        """dW = dyᵀ·x, db = the sum of dy over the batch, and dx = dy·W."""
+        dtype = dy.dtype
+        dy = wide(dy)  # (batch, units)
+        x = self._columns.T  # (batch, inputs)
+        if dy.dtype == dtype:  # nothing was widened, so the product can go straight to its place
+            namespace(dy).matmul(dy.T, x, out=self.grads["weight"])
         else:
-            self.grads["weight"][...] = dy.T @ self._x
+            self.grads["weight"][...] = dy.T @ x
         self.grads["bias"][...] = dy.sum(axis=0)
         if self.first:
             return None
-        return (wide(self.params["weight"]).T @ dy.T).T.reshape(self._shape).astype(dtype, copy=False)
+        dx = (wide(self.params["weight"]).T @ dy.T).T  # (batch, inputs)
+        return dx.reshape(self._x_shape).astype(dtype, copy=False)
 
 
 @dataclass
@@ -133,13 +177,13 @@ class Dropout(Layer):
     rate: float = 0.5
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rate < 1:
-            raise ConfigError(f"Dropout needs a rate of at least 0 and below 1: got {self.rate!r}.")
+        self._check(rate=Fraction)
 
     def forward(self, x: Array) -> Array:
         if not self.training:
             return x
-        kept = np.random.default_rng(self.entropy).random(x.shape, "float32") >= self.rate  # on the host
+        rng = np.random.default_rng(self.entropy)  # on the host, so that a GPU drops the same values
+        kept = rng.random(x.shape, "float32") >= self.rate
         self._mask = namespace(x).asarray(kept.astype(x.dtype) / (1 - self.rate))
         return x * self._mask
 
@@ -148,11 +192,14 @@ class Dropout(Layer):
 
 
 def cross_entropy(scores: Array, labels: Array) -> tuple[float, Array]:
-    """The summed loss of a softmax over `scores`, and its gradient with respect to them."""
-    xp, scores = namespace(scores), wide(scores)
-    shifted = scores - scores.max(axis=1, keepdims=True)  # (batch, classes)
+    """The loss -log(softmax(scores)[label]) summed over the batch, and its gradient for the scores."""
+    xp = namespace(scores)
+    scores = wide(scores)  # (batch, classes)
+    shifted = scores - scores.max(axis=1, keepdims=True)  # the same softmax, but `exp` cannot overflow
     log_p = shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
-    right = xp.arange(len(labels)), labels
-    dscores = xp.exp(log_p)
-    dscores[right] -= 1
-    return -float(log_p[right].sum()), dscores  # on a GPU, `float` synchronises
+    samples = xp.arange(len(labels))
+
+    dscores = xp.exp(log_p)  # each class's probability, less 1 for the right class
+    dscores[samples, labels] -= 1
+    loss = -float(log_p[samples, labels].sum())  # on a GPU, `float` synchronises
+    return loss, dscores

@@ -15,29 +15,40 @@ Hook = Callable[[int], None]  # takes a layer's position in `Model.layers`
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """A layer that has parameters. Its costs are per sample, and cover what follows it without any."""
+    """A layer that has parameters.
+
+    Its costs are for one sample. They include those of the layers without parameters that follow it.
+    """
 
     name: str
-    tensors: dict[str, Shape]
+    tensors: dict[str, Shape]  # its parameters, by their full names
     forward: Cost
     backward: Cost
 
     @property
     def size(self) -> int:
+        """How many values its parameters have in all."""
         return sum(map(math.prod, self.tensors.values()))
 
 
 class Model(ABC):
-    """One rank's replica. All parameters are views of flat `weights`, in layer order; `grads` matches."""
+    """One rank's copy of a model.
+
+    All its parameters are views of the one flat array `weights`, in the order of its layers, and their
+    gradients are views of `grads` in the same way. So several layers can be sent as one slice, with no copy.
+    """
 
     def __init__(self, layers: Sequence[LayerInfo], empty: Allocator, dtype: DTypeLike):
         self.layers = layers
         self.buffers: dict[str, Array] = {}  # what it keeps that no gradient changes, such as running means
         self.entropy: tuple[int, ...] = (0,)  # the loop sets it anew for each pass, to seed dropout
-        self.on_greenlet = False  # then a hook may switch to another rank
-        self.offsets = [0, *accumulate(layer.size for layer in layers)]
-        self.weights, self.grads = empty(self.offsets[-1], dtype), empty(self.offsets[-1], dtype)
-        self.weights[...] = self.grads[...] = 0
+        self.on_greenlet = False  # true on the virtual clock, where a hook may switch to another rank
+        self.offsets = [0, *accumulate(layer.size for layer in layers)]  # each layer's start, then the end
+        size = self.offsets[-1]
+        self.weights = empty(size, dtype)
+        self.grads = empty(size, dtype)
+        self.weights[...] = 0
+        self.grads[...] = 0
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of an array laid out like `weights`, by parameter name."""
@@ -71,7 +82,7 @@ class Model(ABC):
         raise NotImplementedError
 
     def export(self) -> Iterator[tuple[str, Array]]:
-        """All that the user gets back, by name."""
+        """The parameters and buffers by name, which become `run.weights`."""
         yield from self._views(self.weights)
         yield from self.buffers.items()
 
@@ -81,11 +92,12 @@ class Model(ABC):
 
 
 class Blueprint(ABC):
-    """A model as the user names it: no data, no memory, and cheap to send to every rank."""
+    """A model as the user gave it, before it is sized to any data. Each rank gets it and builds a `Model`."""
 
     @abstractmethod
     def describe(self, shape: Shape, classes: int) -> list[LayerInfo]:
         """Its layers, for samples of this shape."""
 
     @abstractmethod
-    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model: ...
+    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
+        """Make one rank's model, with `empty` to allocate its arrays. One seed gives all the same weights."""

@@ -1,4 +1,4 @@
-"""A stack of layers, as a blueprint and as a model."""
+"""Layers one after another: the blueprint that a user writes, and the model that a rank builds from it."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from labkit.device import Allocator, Array, Cost, Shape, square_norm
 from labkit.errors import ConfigError
-from labkit.nn.layers import Layer, cross_entropy
+from labkit.nn.layers import Layer, cross_entropy, run_back_in_reverse, run_in_order, size_in_order
 from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
 
 
@@ -30,21 +30,100 @@ class Sequential(Blueprint):
         return _describe(self._sized(shape, classes))
 
     def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
-        return _Stack(self._sized(shape, classes), _with_channel(shape), empty, dtype, seed)
+        return SequentialModel(self._sized(shape, classes), _with_channel(shape), empty, dtype, seed)
 
     def _sized(self, shape: Shape, classes: int) -> list[Layer]:
-        layers, shape = [copy.deepcopy(layer) for layer in self._layers], _with_channel(shape)
-        for layer in layers:
-            shape = layer.size_to(shape, classes)
-        if shape != (classes,) or not _describe(layers):
+        """Copies of the layers, sized to this data and named."""
+        layers = [copy.deepcopy(layer) for layer in self._layers]  # one by one, as a layer may be given twice
+        output = size_in_order(layers, _with_channel(shape), classes)
+        trained = _with_parameters(layers)
+        if output != (classes,) or not trained:
             raise ConfigError(
-                f"model: it ends in the shape {shape}, for {classes} classes; end it with Dense()."
+                f"model: it ends in the shape {output}, for {classes} classes; end it with Dense()."
             )
+        seen: Counter[str] = Counter()
+        for layer in trained:
+            seen[layer.kind] += 1
+            layer.name = f"{layer.kind}{seen[layer.kind]}"
         return layers
 
 
+class SequentialModel(Model):
+    """One rank's copy of a `Sequential`."""
+
+    def __init__(self, stack: list[Layer], shape: Shape, empty: Allocator, dtype: DTypeLike, seed: int):
+        super().__init__(_describe(stack), empty, dtype)
+        self._stack = stack
+        self._leaves = _leaves(stack)
+        self._shape = shape
+        self._need: Hook | None = None  # the hooks of the pass that is under way
+        self._ready: Hook | None = None
+        self._give_layers_their_parameters(seed)
+
+    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
+        x, labels = batch
+        self._need = need
+        scores = self._scores(x, training=True)
+        self._need = None
+        loss, self._dscores = cross_entropy(scores, labels)
+        return loss
+
+    def backward(self, ready: Hook, scale: float) -> None:
+        self._ready = ready
+        dscores = (self._dscores * scale).astype(self.weights.dtype, copy=False)
+        run_back_in_reverse(self._stack, dscores)
+
+    def predict(self, x: Array) -> Array:
+        return self._scores(x, training=False)
+
+    def overflowing_layer(self, x: Array) -> str | None:
+        x = self._as_input(x)
+        name = None
+        for layer in self._stack:
+            x = layer.run(x)
+            trained = _with_parameters([layer])
+            if trained:  # a layer without parameters has no name, so the one before it is reported
+                name = trained[0].name
+            if not math.isfinite(square_norm(x.reshape(-1))):
+                return name
+        return None
+
+    def _scores(self, x: Array, training: bool) -> Array:
+        for number, leaf in enumerate(self._leaves):
+            leaf.training = training
+            leaf.entropy = (*self.entropy, number)  # so that no two layers draw the same numbers
+        return run_in_order(self._stack, self._as_input(x))
+
+    def _as_input(self, x: Array) -> Array:
+        return x.reshape(len(x), *self._shape).astype(self.weights.dtype, copy=False)
+
+    def _give_layers_their_parameters(self, seed: int) -> None:
+        weights = self.named(self.weights)
+        grads = self.named(self.grads)
+        rng = np.random.default_rng(seed)
+        trained = _with_parameters(self._stack)
+        for position, layer in enumerate(trained):
+            layer.params = {tensor: weights[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
+            layer.grads = {tensor: grads[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
+            layer.need = partial(self._call_need, position)
+            layer.ready = partial(self._call_ready, position)
+            layer.initialize(rng)
+            for name, buffer in getattr(layer, "buffers", {}).items():
+                self.buffers[f"{layer.name}.{name}"] = buffer
+        # Within a `Residual` even the first layer must return its `dx`, to be added to the shortcut's.
+        trained[0].first = any(layer is trained[0] for layer in self._stack)
+
+    def _call_need(self, position: int) -> None:
+        if self._need:
+            self._need(position)
+
+    def _call_ready(self, position: int) -> None:
+        if self._ready:
+            self._ready(position)
+
+
 def _with_channel(shape: Shape) -> Shape:
-    """Samples of two dimensions are grey images."""
+    """Samples of two dimensions are grey images, which get a channel axis."""
     return (1, *shape) if len(shape) == 2 else shape
 
 
@@ -52,79 +131,23 @@ def _leaves(layers: list[Layer]) -> list[Layer]:
     return [leaf for layer in layers for leaf in layer.leaves()]
 
 
+def _with_parameters(layers: list[Layer]) -> list[Layer]:
+    return [leaf for leaf in _leaves(layers) if leaf.shapes]
+
+
 def _describe(layers: list[Layer]) -> list[LayerInfo]:
-    owners: list[list[Layer]] = []  # each layer with parameters, and those after it that have none
+    groups: list[list[Layer]] = []  # each is a layer with parameters, and those after it that have none
     for leaf in _leaves(layers):
         if leaf.shapes:
-            owners.append([leaf])
-        elif owners:
-            owners[-1].append(leaf)
-    counts: Counter[str] = Counter()
+            groups.append([leaf])
+        elif groups:
+            groups[-1].append(leaf)
+
     described = []
-    for run in owners:
-        counts[run[0].kind] += 1
-        name = run[0].name = f"{run[0].kind}{counts[run[0].kind]}"
-        tensors = {f"{name}.{tensor}": shape for tensor, shape in run[0].shapes.items()}
-        forward = Cost(flops=sum(leaf.flops for leaf in run), kernels=len(run))
-        # Backward makes two products for each of forward's: one for the weights, and one for the input.
-        described.append(LayerInfo(name, tensors, forward, forward + forward))
+    for group in groups:
+        owner = group[0]
+        tensors = {f"{owner.name}.{tensor}": shape for tensor, shape in owner.shapes.items()}
+        forward = Cost(flops=sum(leaf.flops for leaf in group), kernels=len(group))
+        backward = forward + forward  # two products for each of forward's: one for dW, and one for dx
+        described.append(LayerInfo(owner.name, tensors, forward, backward))
     return described
-
-
-class _Stack(Model):
-    def __init__(self, stack: list[Layer], shape: Shape, empty: Allocator, dtype: DTypeLike, seed: int):
-        super().__init__(_describe(stack), empty, dtype)
-        self._stack, self._shape, self._leaves = stack, shape, _leaves(stack)
-        self._need: Hook = _ignore
-        self._ready: Hook = _ignore
-        weights, grads, rng = self.named(self.weights), self.named(self.grads), np.random.default_rng(seed)
-        trained = [layer for layer in self._leaves if layer.shapes]
-        for position, layer in enumerate(trained):
-            layer.params = {tensor: weights[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
-            layer.grads = {tensor: grads[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
-            layer.need = partial(lambda position: self._need(position), position)
-            layer.ready = partial(lambda position: self._ready(position), position)
-            layer.initialize(rng)
-            self.buffers |= {f"{layer.name}.{name}": x for name, x in getattr(layer, "buffers", {}).items()}
-        trained[0].first = any(layer is trained[0] for layer in stack)
-
-    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
-        x, labels = batch
-        self._need = need
-        loss, self._dscores = cross_entropy(self._scores(x, training=True), labels)
-        self._need = _ignore
-        return loss
-
-    def backward(self, ready: Hook, scale: float) -> None:
-        dy, self._ready = (self._dscores * scale).astype(self.weights.dtype, copy=False), ready
-        for layer in reversed(self._stack):
-            dy = layer.run_back(dy)
-            if layer.first:
-                break
-
-    def predict(self, x: Array) -> Array:
-        return self._scores(x, training=False)
-
-    def overflowing_layer(self, x: Array) -> str | None:
-        x, name = self._prepared(x), None
-        for layer in self._stack:
-            x = layer.run(x)
-            name = next((leaf.name for leaf in layer.leaves() if leaf.shapes), name)
-            if not math.isfinite(square_norm(x.reshape(-1))):
-                return name
-        return None
-
-    def _scores(self, x: Array, training: bool) -> Array:
-        for number, leaf in enumerate(self._leaves):
-            leaf.training, leaf.entropy = training, (*self.entropy, number)
-        x = self._prepared(x)
-        for layer in self._stack:
-            x = layer.run(x)
-        return x
-
-    def _prepared(self, x: Array) -> Array:
-        return x.reshape(len(x), *self._shape).astype(self.weights.dtype, copy=False)
-
-
-def _ignore(position: int) -> None:
-    pass

@@ -1,56 +1,67 @@
-"""The layers of image models. A sample is (channels, height, width)."""
+"""Layers that work on images: convolution and pooling. A sample is (channels, height, width)."""
 
-import copy
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
+from labkit.config.validated import Count, Index
 from labkit.device import Array, Shape, namespace
 from labkit.errors import ConfigError
-from labkit.nn.layers import Layer, check_sizes, wide
+from labkit.nn.layers import Layer, wide
 
 
 class _Windowed(Layer):
-    """A layer that slides a square window over each image."""
+    """A layer that slides a square window over each image, and gives one output for each place it stops.
 
-    kernel: int
-    stride: int
-    padding: int
+    The loops here run over the few cells of a window, and never over the many windows: one slice of
+    the image holds a given cell of all the windows at once.
+    """
+
+    kernel: int  # the window's side
+    stride: int  # how far it moves from one place to the next
+    padding: int  # the width of the border that is put round the image first
 
     def __post_init__(self) -> None:
-        check_sizes(self, kernel=self.kernel, stride=self.stride)
-        check_sizes(self, least=0, padding=self.padding)
+        self._check(kernel=Count, stride=Count, padding=Index)
 
     def _place_windows(self, shape: Shape) -> Shape:
-        self._positions = tuple((n + 2 * self.padding - self.kernel) // self.stride + 1 for n in shape[1:])
-        if len(shape) != 3 or min(self._positions) < 1:
+        """Return how many rows and columns of windows fit on samples of this shape."""
+        padded_sides = [side + 2 * self.padding for side in shape[1:]]
+        if len(shape) != 3 or min(padded_sides) < self.kernel:
             raise ConfigError(f"model: {self} is given samples of shape {shape}, and needs larger images.")
-        return self._positions
+        self._grid = tuple((side - self.kernel) // self.stride + 1 for side in padded_sides)
+        return self._grid
 
     def _padded(self, x: Array, fill: float) -> Array:
-        p = self.padding
-        padded = namespace(x).empty((*x.shape[:2], x.shape[2] + 2 * p, x.shape[3] + 2 * p), x.dtype)
+        *leading, height, width = x.shape
+        padded = namespace(x).empty((*leading, height + 2 * self.padding, width + 2 * self.padding), x.dtype)
         padded[...] = fill
-        self._inside(padded)[...] = x
+        self._unpadded(padded)[...] = x
         return padded
 
-    def _inside(self, padded: Array) -> Array:
-        p = self.padding
-        return padded[:, :, p : padded.shape[2] - p, p : padded.shape[3] - p]
+    def _unpadded(self, padded: Array) -> Array:
+        """A view of the images without their border."""
+        height, width = padded.shape[2:]
+        border = self.padding
+        return padded[:, :, border : height - border, border : width - border]
 
-    def _taps(self, padded: Array) -> Iterator[Array]:
-        """For each place in the window, a view of what lies there in every window."""
-        (rows, columns), s = self._positions, self.stride
-        for i, j in itertools.product(range(self.kernel), repeat=2):
-            yield padded[:, :, i : i + s * rows : s, j : j + s * columns : s]
+    def _cells(self, padded: Array) -> Iterator[Array]:
+        """For each cell of the window in turn, a view of the pixels that lie in it in every window."""
+        rows, columns = self._grid
+        for top in range(self.kernel):
+            for left in range(self.kernel):
+                bottom = top + rows * self.stride
+                right = left + columns * self.stride
+                yield padded[:, :, top : bottom : self.stride, left : right : self.stride]
 
 
 @dataclass
 class Conv(_Windowed):
-    """A convolution, as one matrix product: each window is laid out as a column."""
+    """A convolution, done as one matrix product.
+
+    Each window is copied into a column of a matrix, and each output channel's filter is a row of W. Then
+    y = W·columns, and the gradients are those of a dense layer. This is known as im2col.
+    """
 
     kind = "conv"
     channels: int
@@ -59,46 +70,69 @@ class Conv(_Windowed):
     padding: int = 0
     bias: bool = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(channels=Count)
+
     def size_to(self, shape: Shape, classes: int) -> Shape:
-        check_sizes(self, channels=self.channels)
-        positions, weight = self._place_windows(shape), (self.channels, shape[0], self.kernel, self.kernel)
-        self.shapes = {"weight": weight} | ({"bias": (self.channels,)} if self.bias else {})
-        self.flops = 2 * math.prod(weight) * math.prod(positions)
-        return (self.channels, *positions)
+        grid = self._place_windows(shape)
+        inputs = shape[0]
+        self.shapes = {"weight": (self.channels, inputs, self.kernel, self.kernel)}
+        if self.bias:
+            self.shapes["bias"] = (self.channels,)
+        # A multiply and an add for each weight, in each window.
+        self.flops = 2 * math.prod(self.shapes["weight"]) * math.prod(grid)
+        return (self.channels, *grid)
 
     def forward(self, x: Array) -> Array:
-        padded = self._padded(wide(x).transpose(1, 0, 2, 3), 0)  # (inputs, batch, height, width)
-        columns = namespace(x).empty((len(padded), self.kernel**2, len(x), *self._positions), padded.dtype)
-        for place, tap in enumerate(self._taps(padded)):
-            columns[:, place] = tap
-        self._padded_shape, self._columns = padded.shape, columns.reshape(len(padded) * self.kernel**2, -1)
-        y = wide(self.params["weight"]).reshape(self.channels, -1) @ self._columns  # (channels, windows)
+        self._columns = self._to_columns(wide(x))  # (inputs · cells, windows)
+        y = self._filters() @ self._columns  # (channels, windows)
         if self.bias:
             y += self.params["bias"][:, None]
-        return (
-            y.reshape(self.channels, len(x), *self._positions)
-            .transpose(1, 0, 2, 3)
-            .astype(x.dtype, copy=False)
-        )
+        y = y.reshape(self.channels, len(x), *self._grid)
+        return _swap_batch_and_channels(y).astype(x.dtype, copy=False)
 
     def backward(self, dy: Array) -> Array:
-        flat = wide(dy).transpose(1, 0, 2, 3).reshape(self.channels, -1)
-        self.grads["weight"][...] = (flat @ self._columns.T).reshape(self.shapes["weight"])
+        dy_matrix = _swap_batch_and_channels(wide(dy)).reshape(self.channels, -1)  # (channels, windows)
+        self.grads["weight"][...] = (dy_matrix @ self._columns.T).reshape(self.shapes["weight"])
         if self.bias:
-            self.grads["bias"][...] = flat.sum(axis=1)
+            self.grads["bias"][...] = dy_matrix.sum(axis=1)
         if self.first:
             return None
-        dcolumns = wide(self.params["weight"]).reshape(self.channels, -1).T @ flat
-        dcolumns = dcolumns.reshape(-1, self.kernel**2, len(dy), *self._positions)
-        dpadded = namespace(dy).zeros(self._padded_shape, flat.dtype)
-        for place, tap in enumerate(self._taps(dpadded)):  # windows overlap, so their gradients add up
-            tap += dcolumns[:, place]
-        return self._inside(dpadded).transpose(1, 0, 2, 3).astype(dy.dtype, copy=False)
+        dcolumns = self._filters().T @ dy_matrix  # (inputs · cells, windows)
+        return self._from_columns(dcolumns).astype(dy.dtype, copy=False)
+
+    def _filters(self) -> Array:
+        return wide(self.params["weight"]).reshape(self.channels, -1)  # (channels, inputs · cells)
+
+    def _to_columns(self, x: Array) -> Array:
+        """A matrix with a column for each window of each sample."""
+        padded = self._padded(_swap_batch_and_channels(x), fill=0)  # (inputs, batch, height, width)
+        self._padded_shape = padded.shape
+        inputs, batch = padded.shape[:2]
+        cells = self.kernel**2
+        columns = namespace(x).empty((inputs, cells, batch, *self._grid), x.dtype)
+        for cell, pixels in enumerate(self._cells(padded)):
+            columns[:, cell] = pixels
+        return columns.reshape(inputs * cells, -1)
+
+    def _from_columns(self, dcolumns: Array) -> Array:
+        """The gradient of `_to_columns`. A pixel may be in several windows, and gets the sum from all."""
+        inputs, batch = self._padded_shape[:2]
+        dcolumns = dcolumns.reshape(inputs, self.kernel**2, batch, *self._grid)
+        dpadded = namespace(dcolumns).zeros(self._padded_shape, dcolumns.dtype)
+        for cell, dpixels in enumerate(self._cells(dpadded)):
+            dpixels += dcolumns[:, cell]
+        return _swap_batch_and_channels(self._unpadded(dpadded))
+
+
+def _swap_batch_and_channels(x: Array) -> Array:
+    return x.transpose(1, 0, 2, 3)
 
 
 @dataclass
 class MaxPool(_Windowed):
-    """The largest value of each window. The gradient goes to the first place that has it."""
+    """The largest value of each window. The gradient goes to the first cell that has that value."""
 
     kind = "pool"
     kernel: int = 2
@@ -110,124 +144,40 @@ class MaxPool(_Windowed):
         return (shape[0], *self._place_windows(shape))
 
     def forward(self, x: Array) -> Array:
-        self._x = self._padded(x, -math.inf) if self.padding else x
-        self._y, *others = self._taps(self._x)
-        for tap in others:
-            self._y = namespace(x).maximum(self._y, tap)
-        return self._y
+        self._x = self._padded(x, fill=-math.inf) if self.padding else x
+        largest, *other_cells = self._cells(self._x)
+        for pixels in other_cells:
+            largest = namespace(x).maximum(largest, pixels)
+        self._y = largest
+        return largest
 
     def backward(self, dy: Array) -> Array:
-        dx, unclaimed = namespace(dy).zeros_like(self._x), dy.copy()
-        for tap, dtap in zip(self._taps(self._x), self._taps(dx), strict=True):
-            claimed = unclaimed * (tap == self._y)
-            dtap += claimed
+        dx = namespace(dy).zeros_like(self._x)
+        unclaimed = dy.copy()  # once a cell has taken a window's gradient, none is left for one that ties
+        for pixels, dpixels in zip(self._cells(self._x), self._cells(dx), strict=True):
+            claimed = unclaimed * (pixels == self._y)
+            dpixels += claimed
             unclaimed -= claimed
-        return self._inside(dx)
+        return self._unpadded(dx)
 
 
 @dataclass
 class GlobalAvgPool(Layer):
-    """Each channel's mean."""
+    """Each channel's mean over the whole image."""
 
     kind = "pool"
 
     def size_to(self, shape: Shape, classes: int) -> Shape:
         if len(shape) != 3:
             raise ConfigError(f"model: GlobalAvgPool is given samples of shape {shape}, and needs images.")
-        self.shapes, self._image = {}, shape[1:]
-        return shape[:1]
+        channels, self._height, self._width = shape
+        self.shapes = {}
+        return (channels,)
 
     def forward(self, x: Array) -> Array:
-        return wide(x).mean(axis=(2, 3)).astype(x.dtype, copy=False)
+        return wide(x).mean(axis=(2, 3)).astype(x.dtype, copy=False)  # (batch, channels)
 
     def backward(self, dy: Array) -> Array:
-        dx = namespace(dy).empty((*dy.shape, *self._image), dy.dtype)
-        dx[...] = dy[:, :, None, None] / math.prod(self._image)
+        dx = namespace(dy).empty((*dy.shape, self._height, self._width), dy.dtype)
+        dx[...] = dy[:, :, None, None] / (self._height * self._width)  # every pixel has an equal share
         return dx
-
-
-@dataclass
-class BatchNorm(Layer):
-    """Standardise each channel over this worker's own batch, then scale and shift it.
-
-    Running means of the statistics take the batch's place in validation. Ioffe and Szegedy (2015).
-    """
-
-    kind = "norm"
-    momentum: float = 0.1
-    epsilon: float = 1e-5
-
-    def size_to(self, shape: Shape, classes: int) -> Shape:
-        self.shapes = {"weight": shape[:1], "bias": shape[:1]}
-        self.flops = 4 * math.prod(shape)
-        self._axes, self._spread = (0, *range(2, len(shape) + 1)), (-1, *[1] * (len(shape) - 1))
-        return shape
-
-    def initialize(self, rng: np.random.Generator) -> None:
-        self.params["weight"][...] = 1
-        zeros = namespace(self.params["bias"]).zeros(self.shapes["bias"], wide(self.params["bias"]).dtype)
-        self.buffers = {"running_mean": zeros, "running_var": zeros + 1}
-
-    def forward(self, x: Array) -> Array:
-        dtype, x = x.dtype, wide(x)
-        mean, variance = self.buffers["running_mean"], self.buffers["running_var"]
-        if self.training:
-            n, (running_mean, running_var) = x.size // x.shape[1], (mean, variance)
-            mean = x.mean(axis=self._axes)
-            deviation = x - mean.reshape(self._spread)
-            variance = (deviation * deviation).mean(axis=self._axes)
-            running_mean += self.momentum * (mean - running_mean)
-            running_var += self.momentum * (variance * n / max(n - 1, 1) - running_var)
-        self._scale = 1 / namespace(x).sqrt(variance + self.epsilon).reshape(self._spread)
-        self._z = (x - mean.reshape(self._spread)) * self._scale
-        y = self._z * self.params["weight"].reshape(self._spread) + self.params["bias"].reshape(self._spread)
-        return y.astype(dtype, copy=False)
-
-    def backward(self, dy: Array) -> Array:
-        dtype, dy, n = dy.dtype, wide(dy), dy.size // dy.shape[1]
-        dweight, dbias = (dy * self._z).sum(axis=self._axes), dy.sum(axis=self._axes)
-        self.grads["weight"][...], self.grads["bias"][...] = dweight, dbias
-        # Every sample also moves the batch's mean and variance, and so all the others.
-        through_batch = (dbias.reshape(self._spread) + self._z * dweight.reshape(self._spread)) / n
-        dx = (dy - through_batch) * (self._scale * self.params["weight"].reshape(self._spread))
-        return dx.astype(dtype, copy=False)
-
-
-@dataclass
-class Residual(Layer):
-    """y = body(x) + shortcut(x); an empty shortcut passes x on."""
-
-    kind = "residual"
-    body: Sequence[Layer]
-    shortcut: Sequence[Layer] = ()
-
-    def size_to(self, shape: Shape, classes: int) -> Shape:
-        self.shapes, outputs = {}, []
-        self.body, self.shortcut = ([*map(copy.deepcopy, branch)] for branch in (self.body, self.shortcut))
-        for branch in (self.body, self.shortcut):
-            outputs.append(shape)
-            for layer in branch:
-                outputs[-1] = layer.size_to(outputs[-1], classes)
-        if outputs[0] != outputs[1]:
-            raise ConfigError(f"model: a Residual's body gives {outputs[0]}, but its shortcut {outputs[1]}.")
-        return outputs[0]
-
-    def leaves(self) -> Iterator[Layer]:
-        for layer in (*self.body, *self.shortcut):
-            yield from layer.leaves()
-
-    def forward(self, x: Array) -> Array:
-        y = passed = x
-        for layer in self.body:
-            y = layer.run(y)
-        for layer in self.shortcut:
-            passed = layer.run(passed)
-        return y + passed
-
-    def backward(self, dy: Array) -> Array:
-        dx = dpassed = dy
-        for layer in reversed(self.shortcut):
-            dpassed = layer.run_back(dpassed)
-        for layer in reversed(self.body):
-            dx = layer.run_back(dx)
-        return dx + dpassed

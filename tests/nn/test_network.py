@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import labkit
+from labkit import nn
 
 
 def test_gradients_match_finite_differences():
@@ -66,9 +67,32 @@ def test_a_profile_takes_any_size_and_speed():
         (lambda: labkit.Profile("vgg61"), "Did you mean 'vgg16'"),
         (lambda: labkit.Profile(megabytes=5), "samples_per_second"),
         (lambda: labkit.Profile(megabytes=-5, samples_per_second=1), "megabytes=-5 is not valid"),
-        (lambda: labkit.nn.mlp(hidden=(0,)), "whole number from 1 up"),
+        (lambda: nn.mlp(hidden=(0,)), "Dense: units=0 is not valid: .* equal to 1"),
+        (lambda: nn.Dense(2.0), "units=2.0 is not valid: .* integer"),
+        (lambda: nn.Dense("64"), "units='64' is not valid"),
+        (lambda: nn.Dense(True), "units=True is not valid: it should be a number"),
+        (lambda: nn.Conv(0), "Conv: channels=0 is not valid"),
+        (lambda: nn.Conv(4, padding=-1), "padding=-1 is not valid"),
+        (lambda: nn.MaxPool(stride=0), "MaxPool: stride=0 is not valid"),
+        (lambda: nn.Dropout(1), "rate=1 is not valid: it should be less than 1"),
+        (lambda: nn.Dropout("half"), "rate='half' is not valid"),
+        (lambda: nn.BatchNorm(momentum=2), "momentum=2 is not valid"),
+        (lambda: nn.Residual(nn.ReLU()), "Residual: body=ReLU.. is not valid"),
+        (lambda: nn.Residual([nn.ReLU]), "instance of Layer"),
     ],
 )
 def test_bad_models_are_refused(make, message):
     with pytest.raises(labkit.ConfigError, match=message):
         make()
+
+
+def test_layers_take_numpys_numbers_and_subclasses_and_show_what_they_were_given():
+    class Doubled(nn.Dense):
+        def __init__(self, units):
+            super().__init__(2 * units)
+
+    model = nn.Sequential(
+        nn.Conv(np.int64(2), np.int32(3)), nn.Dropout(np.float32(0.5)), Doubled(3), nn.Dense()
+    )
+    assert [layer.size for layer in model.describe((4, 4), classes=2)] == [20, 54, 14]
+    assert repr(nn.Sequential(nn.Dropout(0), nn.Dense(64))) == "Sequential(Dropout(rate=0), Dense(units=64))"
