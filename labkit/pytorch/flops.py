@@ -1,0 +1,181 @@
+"""The FLOPs of each layer of a PyTorch module, which the virtual clock turns into time.
+
+PyTorch's own counter does the counting. It reports by submodule, but labkit's layers are groups of
+parameters, and a module may use any parameter anywhere. So each operation is charged to the layer whose
+weights it reads. One that reads none, such as attention's scores, is charged to the layer before it.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from labkit.device import Shape
+from labkit.pytorch.trial import SAMPLES, run_trial
+
+Weights = Sequence[torch.nn.Parameter]  # the trained parameters of one layer
+
+_MULTIPLY_AND_ADD = 2  # FLOPs
+
+
+class Flops(NamedTuple):
+    """Of one layer, for one sample."""
+
+    forward: int
+    backward: int
+
+
+def count_flops(module: torch.nn.Module, shape: Shape, layers: Sequence[Weights]) -> list[Flops]:
+    """Return the FLOPs of each of the module's `layers`, for a sample of this shape."""
+    counter = FlopCounterMode(display=False, custom_mapping=_MORE_FORMULAS)
+    tally = _LayerTally(counter, layers)
+    try:
+        with _countable(layers), counter, tally:
+            run_trial(module, shape)
+    except Exception as error:  # a module that cannot be counted can still be trained
+        return _estimated(layers, f"{type(error).__name__}: {error}")
+    if tally.first_layer is None:
+        return _estimated(layers, "none of its operations reads a trained weight")
+    return [tally.flops_of(position) for position in range(len(layers))]
+
+
+def _estimated(layers: Sequence[Weights], reason: str) -> list[Flops]:
+    warnings.warn(
+        f"PyTorch cannot count this module's FLOPs ({reason:.200}). "
+        "The virtual clock will time it as if each weight were used once a sample.",
+        stacklevel=2,
+    )
+    forwards = [_each_weight_once(weights) for weights in layers]
+    return [Flops(forward, 2 * forward) for forward in forwards]
+
+
+def _each_weight_once(weights: Weights) -> int:
+    return _MULTIPLY_AND_ADD * sum(weight.numel() for weight in weights)
+
+
+class _LayerTally(TorchDispatchMode):
+    """Sees each operation on its way to the counter, and charges a layer with what the counter adds."""
+
+    supports_higher_order_operators = True  # such as torch.cond
+
+    def __init__(self, counter: FlopCounterMode, layers: Sequence[Weights]):
+        super().__init__()
+        self._counter = counter
+        self._layers = layers
+        # Each weight's layer, by position. What is made from weights alone, such as a transpose, joins them.
+        self._layer_of = WeakIdKeyDictionary()
+        for position, weights in enumerate(layers):
+            for weight in weights:
+                self._layer_of[weight] = position
+
+        self.first_layer: int | None = None  # whose weights were read first
+        self._current_layer: int | None = None
+        self._used: set[int] = set()
+        self._counted: Counter[int | None] = Counter()  # under None, what ran before any trained weight
+        self._outputs: Counter[int] = Counter()  # the values that a layer made from its weights and data
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self._counter.get_total_flops()
+        result = operation(*args, **(kwargs or {}))
+        counted = self._counter.get_total_flops() - before
+
+        inputs = _tensors_in((args, kwargs))
+        layers_read = [self._layer_of[tensor] for tensor in inputs if tensor in self._layer_of]
+        if layers_read:
+            # A layer that borrows a weight is declared after the one that owns it, and reads its own bias.
+            layer = max(layers_read)
+            self._enter(layer)
+            outputs = _tensors_in(result)
+            if len(layers_read) == len(inputs):
+                for output in outputs:
+                    self._layer_of[output] = layer
+            elif outputs:
+                self._outputs[layer] += outputs[0].numel()  # any others are statistics kept for backward
+        self._counted[self._current_layer] += counted
+        return result
+
+    def flops_of(self, layer: int) -> Flops:
+        forward = self._own_forward(layer)
+        backward = 2 * forward  # one product for the weights' gradient, and one for the input's
+        if layer == self.first_layer:
+            forward += self._counted[None] // SAMPLES  # frozen layers, which backward never reaches
+        return Flops(forward, backward)
+
+    def _enter(self, layer: int) -> None:
+        self._current_layer = layer
+        self._used.add(layer)
+        if self.first_layer is None:
+            self.first_layer = layer
+
+    def _own_forward(self, layer: int) -> int:
+        """PyTorch counts only products, but a layer that has none, such as a norm, takes time too."""
+        if self._counted[layer]:
+            return self._counted[layer] // SAMPLES
+        if self._outputs[layer]:
+            return _MULTIPLY_AND_ADD * self._outputs[layer] // SAMPLES
+        if layer in self._used:  # its work was done outside PyTorch, or on its weights alone
+            return _each_weight_once(self._layers[layer])
+        return 0
+
+
+def _tensors_in(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+@contextmanager
+def _countable(layers: Sequence[Weights]) -> Iterator[None]:
+    """Meanwhile, turn off two things that get in the counter's way."""
+    # Outside training, a transformer layer runs as one fused operation, which the counter does not know.
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    # The counter hooks into the backward pass of whatever requires a gradient, and the trial has none.
+    trained = [weight for weights in layers for weight in weights]
+    for weight in trained:
+        weight.requires_grad = False
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
+        for weight in trained:
+            weight.requires_grad = True
+
+
+# Products that the counter has no formula for. Each gets the shapes of the operation's arguments.
+
+
+def _attention(query: Shape, key: Shape, value: Shape, *others: Any, **options: Any) -> int:
+    """Each query is multiplied with each key, and its scores with the values."""
+    queries = math.prod(query[:-1])  # over samples and heads too
+    keys, key_size = key[-2:]
+    value_size = value[-1]
+    return _MULTIPLY_AND_ADD * queries * keys * (key_size + value_size)
+
+
+def _lstm(x: Shape, input_weight: Shape, hidden_weight: Shape, *others: Any, **options: Any) -> int:
+    """One layer in one direction, which uses each weight once at each place in each sequence."""
+    places = math.prod(x[:-1])
+    return _MULTIPLY_AND_ADD * places * (math.prod(input_weight) + math.prod(hidden_weight))
+
+
+def _bilinear(x: Shape, weight: Shape, *others: Any, **options: Any) -> int:
+    return _MULTIPLY_AND_ADD * x[0] * math.prod(weight)
+
+
+def _matrix_times_vector(matrix: Shape, *others: Any, **options: Any) -> int:
+    return _MULTIPLY_AND_ADD * math.prod(matrix)
+
+
+_MORE_FORMULAS = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    torch.ops.aten.mkldnn_rnn_layer: _lstm,
+    torch.ops.aten._trilinear: _bilinear,
+    torch.ops.aten.mv: _matrix_times_vector,
+}
