@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import Field, Strict
+from pydantic import Field, InstanceOf, Strict
 
 from labkit.config.validated import Fraction, NonNegative, Positive
 from labkit.device import Array, Cost, blocks, namespace
@@ -22,8 +22,8 @@ __all__ = ["MultiFactorScheduler", "create"]
 
 State = dict[str, Any]  # an array like the weights for each slot, and "t", the number of updates so far
 
+_Steps = InstanceOf[Sequence[Any]]  # a list, a tuple or a range
 _Step = Annotated[float, Field(ge=1)]  # not only whole ones, so that 0.8 * total will do
-_Steps = Annotated[Sequence[_Step], Strict(False)]  # a range too
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class MultiFactorScheduler:
 
     def __post_init__(self) -> None:
         checked("MultiFactorScheduler: steps", self.steps, _Steps)
+        for number, step in enumerate(self.steps):
+            checked(f"MultiFactorScheduler: steps[{number}]", step, _Step)
         checked("MultiFactorScheduler: factor", self.factor, Positive)
 
     def __call__(self, update: int) -> float:

@@ -80,7 +80,12 @@ def test_a_scheduler_takes_any_sequence_of_numbers(steps):
 
 @pytest.mark.parametrize(
     ("steps", "factor", "message"),
-    [(10, 0.1, "steps=10"), ([0], 0.1, "steps=.0."), ("12", 0.1, "steps='12'"), ([1], np.nan, "factor=nan")],
+    [
+        (10, 0.1, "steps=10"),
+        ([0], 0.1, "steps.0.=0"),
+        ("12", 0.1, "steps.0.='1'"),
+        ([1], np.nan, "factor=nan"),
+    ],
 )
 def test_a_bad_scheduler_is_refused(steps, factor, message):
     with pytest.raises(labkit.ConfigError, match=f"MultiFactorScheduler: {message} is not valid"):

@@ -38,7 +38,8 @@ def count_flops(module: torch.nn.Module, shape: Shape, layers: Sequence[Weights]
     counter = FlopCounterMode(display=False, custom_mapping=_MORE_FORMULAS)
     tally = _LayerTally(counter, layers)
     try:
-        with _countable(layers), counter, tally:
+        # The module has had a trial already, and has given any warnings of its own there.
+        with warnings.catch_warnings(action="ignore"), _countable(layers), counter, tally:
             run_trial(module, shape)
     except Exception as error:  # a module that cannot be counted can still be trained
         return _estimated(layers, f"{type(error).__name__}: {error}")
@@ -78,7 +79,8 @@ class _LayerTally(TorchDispatchMode):
 
         self.first_layer: int | None = None  # whose weights were read first
         self._current_layer: int | None = None
-        self._used: set[int] = set()
+        self._read: set[int] = set()  # the layers whose weights any operation has read
+        self._applied: set[int] = set()  # those whose weights an operation has applied to the data
         self._counted: Counter[int | None] = Counter()  # under None, what ran before any trained weight
         self._outputs: Counter[int] = Counter()  # the values that a layer made from its weights and data
 
@@ -87,18 +89,7 @@ class _LayerTally(TorchDispatchMode):
         result = operation(*args, **(kwargs or {}))
         counted = self._counter.get_total_flops() - before
 
-        inputs = _tensors_in((args, kwargs))
-        layers_read = [self._layer_of[tensor] for tensor in inputs if tensor in self._layer_of]
-        if layers_read:
-            # A layer that borrows a weight is declared after the one that owns it, and reads its own bias.
-            layer = max(layers_read)
-            self._enter(layer)
-            outputs = _tensors_in(result)
-            if len(layers_read) == len(inputs):
-                for output in outputs:
-                    self._layer_of[output] = layer
-            elif outputs:
-                self._outputs[layer] += outputs[0].numel()  # any others are statistics kept for backward
+        self._follow_weights(_tensors_in((args, kwargs)), _tensors_in(result))
         self._counted[self._current_layer] += counted
         return result
 
@@ -109,11 +100,24 @@ class _LayerTally(TorchDispatchMode):
             forward += self._counted[None] // SAMPLES  # frozen layers, which backward never reaches
         return Flops(forward, backward)
 
-    def _enter(self, layer: int) -> None:
+    def _follow_weights(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """If the operation with these tensors reads a weight, that weight's layer is now running."""
+        weights = [tensor for tensor in inputs if tensor in self._layer_of]
+        if not weights:
+            return
+        # A layer may borrow another's matrix, so the bias, which has the fewest axes, says whose turn it is.
+        layer = self._layer_of[min(weights, key=torch.Tensor.dim)]
         self._current_layer = layer
-        self._used.add(layer)
+        self._read.add(layer)
         if self.first_layer is None:
             self.first_layer = layer
+
+        if len(weights) == len(inputs):
+            for output in outputs:
+                self._layer_of[output] = layer
+        elif outputs:
+            self._applied.update(self._layer_of[weight] for weight in weights)
+            self._outputs[layer] += outputs[0].numel()  # any others are statistics kept for backward
 
     def _own_forward(self, layer: int) -> int:
         """PyTorch counts only products, but a layer that has none, such as a norm, takes time too."""
@@ -121,7 +125,7 @@ class _LayerTally(TorchDispatchMode):
             return self._counted[layer] // SAMPLES
         if self._outputs[layer]:
             return _MULTIPLY_AND_ADD * self._outputs[layer] // SAMPLES
-        if layer in self._used:  # its work was done outside PyTorch, or on its weights alone
+        if layer in self._read and layer not in self._applied:  # so it does its work outside PyTorch
             return _each_weight_once(self._layers[layer])
         return 0
 

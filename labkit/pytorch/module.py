@@ -33,6 +33,8 @@ class TorchBlueprint(Blueprint):
     def __init__(self, module: torch.nn.Module, loss: Any = None):
         if isinstance(loss, type) or not (loss is None or callable(loss)):
             raise ConfigError("loss should be a function of (outputs, targets), such as torch.nn.MSELoss().")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise ConfigError("model: TorchScript cannot be used; give the module that it was made from.")
         self._module = copy.deepcopy(module).cpu().float()
         self._loss = loss or torch.nn.functional.cross_entropy
         self._needs_class_scores = loss is None

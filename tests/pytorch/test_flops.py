@@ -116,6 +116,18 @@ def test_shared_functional_and_unused_weights():
     }
 
 
+def test_a_weight_that_is_worked_out_from_others_is_counted_once():
+    module = T.utils.parametrizations.weight_norm(T.Linear(8, 4))
+    assert flops_of(module, 8) == {"model": 2 * 32, "parametrizations.weight": 0}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    traced = torch.jit.trace(T.Linear(3, 2), torch.zeros(1, 3))
+    with pytest.raises(labkit.ConfigError, match="TorchScript cannot be used"):
+        labkit.Profile(T.Sequential(traced))
+
+
 def test_frozen_layers_in_front_take_time_forward_but_none_backward():
     (head,) = layers_of(T.Sequential(T.Linear(6, 5).requires_grad_(False), T.Linear(5, 2)), 6)
     assert (head.forward.flops, head.backward.flops) == (2 * 30 + 2 * 10, 4 * 10)
