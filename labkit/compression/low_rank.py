@@ -103,7 +103,8 @@ class PowerSGD(Compressor):
             p = _orthonormal(matrix.p)
             matrix.p[...] = p
             matrix.q[...] = matrix.m.T @ p
-            matrix.m[...] -= matrix.p @ matrix.q.T  # what this rank's factors miss is its residual
+            residual = matrix.m
+            residual -= matrix.p @ matrix.q.T  # what this rank's factors miss stays behind
         comm.allreduce(all_q)
 
         for matrix in matrices:
