@@ -17,7 +17,7 @@ OFFLINE = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
 ]
-READY = "To access the server"  # JupyterLab says so once it has written its file of facts
+READY = "To access the server"  # JupyterLab says so once it has written its jpserver file
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 

@@ -15,20 +15,29 @@ class Intervals:
     """
 
     def __init__(self, starts: Any, ends: Any):
-        order = np.argsort(starts := np.asarray(starts, float))
-        ends = np.maximum.accumulate(np.asarray(ends, float)[order])
-        starts = np.maximum(starts[order], np.concatenate([[-np.inf], ends])[:-1])  # cut off what overlaps
-        so_far = np.cumsum(ends - starts)
+        order = np.argsort(np.asarray(starts, float))
+        starts = np.asarray(starts, float)[order]
+        ends = np.asarray(ends, float)[order]
+
+        # Cut off what overlaps: no span may start before all earlier ones have ended.
+        ends = np.maximum.accumulate(ends)
+        previous_ends = np.concatenate([[-np.inf], ends])[:-1]
+        starts = np.maximum(starts, previous_ends)
+
+        # The seconds covered so far rise along each span, and stay level between spans.
+        lengths = ends - starts
+        covered_at_ends = np.cumsum(lengths)
+        covered_at_starts = covered_at_ends - lengths
         self._times = np.column_stack([starts, ends]).ravel()
-        self._covered = np.column_stack([so_far - (ends - starts), so_far]).ravel()  # by each of those times
-        self.total = float(so_far[-1]) if len(so_far) else 0.0
+        self._covered = np.column_stack([covered_at_starts, covered_at_ends]).ravel()
+        self.total = float(covered_at_ends[-1]) if len(lengths) else 0.0
 
     @classmethod
     def of(cls, spans: pd.DataFrame) -> "Intervals":
         return cls(spans["start"], spans["end"])
 
     def within(self, starts: Any, ends: Any) -> np.ndarray:
-        """The seconds of it that lie in each of these spans."""
+        """How many of its seconds lie within each of these other spans."""
         if not self.total:
             return np.zeros(len(starts))
         return np.interp(ends, self._times, self._covered) - np.interp(starts, self._times, self._covered)

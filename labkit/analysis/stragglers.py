@@ -10,126 +10,192 @@ import numpy as np
 import pandas as pd
 
 from labkit.analysis import evidence
-from labkit.analysis.finding import WORTH_SAYING, Finding, about, gain
+from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.steady import SteadyState, largest
+from labkit.analysis.steady import NO_TIME, SteadyState, largest
 from labkit.analysis.summary import duration
 
-_CERTAIN = 4.0  # standard errors by which a rank must stand out
+# What it takes to be called a straggler
+_STANDARD_ERRORS = 4.0  # by which its work must exceed the others'
+_LEAST_SPEEDUP = 1.1  # from mending it
+_OCCASIONAL_EXCESS = 0.5  # where there is no spread to go by: the share of its time that others do not spend
+_WELL_EXPLAINED = 0.8  # the share of its excess that its clearly slow phases must cover to stand for all
+
+# What it takes to get a note
+_LEAST_JITTER_SPEEDUP = 1.05
+_MORE_SAMPLES = 1.05  # times the other ranks' samples
+_ITS_ALONE = 0.999  # the share of a phase that the others do not spend, if they do not have it at all
+_SLOW_PASS = 0.15  # the share of a pass that the others do not spend
+_ALSO_SLOW = 0.1  # a second rank's excess, as a share of a step
+
 _PASSES = ("forward", "backward")
 _OCCASIONAL = ("validate", "checkpoint")  # they come once in many steps by design, and not by chance
 
 
-def own_work(steady: SteadyState) -> pd.DataFrame:
-    """Like `steady.phases` without the wait, but with all of `update`: a late one delays others too."""
-    spans, work = steady.spans, steady.phases.drop(columns="wait")
-    updates = spans[(spans["phase"] == "update") & (spans["row"] >= 0)]
-    return work.assign(update=np.bincount(updates["row"], updates["seconds"], len(work)))
-
-
-def excess(work: pd.DataFrame) -> pd.DataFrame:
-    """By how many seconds each rank's mean in each phase exceeds the median of the other ranks'."""
-    means = work.groupby("rank").mean()
-    values = means.to_numpy()
-    return means - np.array([np.median(np.delete(values, row, 0), axis=0) for row in range(len(values))])
-
-
 def straggler(steady: SteadyState) -> Finding | None:
+    """The worker with the most work of its own, if that is no accident and costs enough to matter."""
     if len(steady.ranks) < 2:
         return None
     work = own_work(steady)
-    over = excess(work)
-    rank = largest(over.sum(axis=1))
-    # Only phases in which it certainly stands out count, so that noise in the others adds nothing.
-    slow = {phase: over[phase][rank] for phase in work if _stands_out(work[phase], rank, phase)}
-    if _stands_out(work.sum(axis=1), rank) and sum(slow.values()) < 0.8 * over.sum(axis=1)[rank]:
-        slow = {phase: over[phase][rank] for phase in work}
-    if not slow:
+    excess = _excess(work)
+    rank = largest(excess.sum(axis=1))
+
+    lost = _slow_phases(work, excess, rank)
+    if not lost:
         return None
-    phase = str(max(slow, key=slow.__getitem__))
-    speedup, theirs = _speedup(steady, rank, sum(slow.values())), work[phase][rank].mean()
-    if speedup < WORTH_SAYING:
+    speedup = _speedup(steady, rank, saving=sum(lost.values()))
+    if speedup < _LEAST_SPEEDUP:
         return None
+
+    phase = max(lost, key=lambda phase: lost[phase])
+    its_time = work[phase][rank].mean()
+    usual_time = max(its_time - lost[phase], 0)
     arrivals = evidence.arrivals(steady)
-    lead = f"is last in {arrivals['last'][rank]:.0%} of steps" if len(arrivals) else "is the slowest"
+    is_last = f"is last in {arrivals['last'][rank]:.0%} of steps" if len(arrivals) else "is the slowest"
     sentence = (
-        f"Rank {rank} {lead}; its {phase} phase takes {duration(theirs)} against "
-        f"{duration(max(theirs - slow[phase], 0))} elsewhere; fixing that gives {about(speedup)}."
+        f"Rank {rank} {is_last}; its {phase} phase takes {duration(its_time)} against "
+        f"{duration(usual_time)} elsewhere; fixing that gives {about(speedup)}."
     )
-    notes = _circumstances(steady, rank, phase, over.loc[rank] / work.loc[rank].mean())  # type: ignore[arg-type]
-    others = over.sum(axis=1).drop(rank)
-    return Finding("straggler", speedup, sentence, rank, phase, notes + _also_slow(steady, work, others))
+    excess_shares = (excess / work.groupby("rank").mean()).T[rank]
+    notes = [
+        *_likely_causes(steady, rank, phase, excess_shares),
+        *_advice(steady),
+        *_also_slow(steady, work, excess.sum(axis=1).drop(rank)),
+    ]
+    return Finding("straggler", speedup, sentence, rank=rank, phase=phase, notes=notes)
 
 
 def jitter(steady: SteadyState) -> str | None:
-    """What it costs to wait, each step, for whoever happens to be slowest."""
+    """A note on what it costs to wait, each step, for whoever happens to be slowest."""
     if not steady.in_step or len(steady.ranks) < 2:
         return None
-    busy = steady.busy
-    cost = gain(steady.step, busy.max(axis=1).mean() - busy.mean().mean())
-    if cost < 1.05:
+    slowest_of_each_step = steady.busy.max(axis=1).mean()
+    average = steady.busy.mean().mean()
+    speedup = gain(steady.step, slowest_of_each_step - average)
+    if speedup < _LEAST_JITTER_SPEEDUP:
         return None
     return (
         "No rank is persistently slow, but every step waits for whichever happens to be last. "
-        f"Without that jitter the gain would be {about(cost)}."
+        f"Without that jitter the gain would be {about(speedup)}."
     )
 
 
-def _stands_out(seconds: pd.Series, rank: int, phase: object = None) -> bool:
-    """Welch's test of a rank's steps against everyone else's."""
-    theirs, others = seconds[rank], seconds.drop(rank)
-    gap = theirs.mean() - others.mean()
-    if phase in _OCCASIONAL or len(theirs) < 2:
-        return bool(gap > 0.5 * theirs.mean() > 0)
-    certain = _CERTAIN * (1 + 2 / len(theirs))  # the spread of a few steps is itself uncertain
-    error = math.hypot(*(part.std() / math.sqrt(len(part)) for part in (theirs, others)))
-    return bool(gap > max(certain * error, 1e-9))
+def own_work(steady: SteadyState) -> pd.DataFrame:
+    """Seconds of work, with a row for each rank and step, and a column for each phase.
+
+    Unlike in `steady.phases`, all of an update on a side lane counts, since a late one delays others too.
+    """
+    spans = steady.spans
+    updates = spans[(spans["phase"] == "update") & (spans["row"] >= 0)]
+    return steady.phases.drop(columns="wait").assign(update=steady.sum_by_step(updates))
+
+
+def _excess(work: pd.DataFrame) -> pd.DataFrame:
+    """By how many seconds each rank's mean in each phase exceeds the median of the other ranks'."""
+    means = work.groupby("rank").mean()
+    values = means.to_numpy()
+    usual = [np.median(np.delete(values, row, axis=0), axis=0) for row in range(len(values))]
+    return means - np.array(usual)
+
+
+def _slow_phases(work: pd.DataFrame, excess: pd.DataFrame, rank: int) -> dict[str, float]:
+    """The seconds a step that the rank loses, in each phase in which it is slow."""
+    every_phase = {phase: excess[phase][rank] for phase in work.columns}
+    # Only phases in which it clearly stands out count, so that noise in the others adds nothing.
+    clear = {phase: lost for phase, lost in every_phase.items() if _stands_out(work[phase], rank, phase)}
+    # But a rank that is a little slow at everything stands out only in its total.
+    mostly_unexplained = sum(clear.values()) < _WELL_EXPLAINED * excess.sum(axis=1)[rank]
+    if mostly_unexplained and _stands_out(work.sum(axis=1), rank):
+        return every_phase
+    return clear
+
+
+def _stands_out(seconds: pd.Series, rank: int, phase: str | None = None) -> bool:
+    """Whether a rank's steps are longer than everyone else's by more than chance: Welch's t-test."""
+    its = seconds[rank]
+    others = seconds.drop(rank)
+    gap = its.mean() - others.mean()
+    if phase in _OCCASIONAL or len(its) < 2:
+        return bool(gap > _OCCASIONAL_EXCESS * its.mean() > 0)
+    standard_error = math.hypot(_error_of_mean(its), _error_of_mean(others))
+    errors_needed = _STANDARD_ERRORS * (1 + 2 / len(its))  # the spread of a few steps is itself uncertain
+    return bool(gap > max(errors_needed * standard_error, NO_TIME))
+
+
+def _error_of_mean(seconds: pd.Series) -> float:
+    return seconds.std() / math.sqrt(len(seconds))
 
 
 def _speedup(steady: SteadyState, rank: int, saving: float) -> float:
-    lengths, busy = steady.lengths, steady.busy
-    if steady.asynchronous:  # the others never waited, so only this worker's share of the samples grows
-        quicker = lengths.copy()
-        quicker[rank] = max(lengths[rank] - saving, lengths.drop(rank).min())
-        return float((1 / quicker).sum() / (1 / lengths).sum())
-    busy = busy if steady.in_step else busy.mean().to_frame().T
+    """What the whole job gains if this rank's work takes `saving` seconds less a step."""
+    if steady.asynchronous:
+        return _speedup_if_nobody_waits(steady.lengths, rank, saving)
+
+    # A step lasts as long as its slowest worker, and once this rank is mended another may be that.
+    # Workers that meet only at times even out their luck, so for them only their mean step counts.
+    busy = steady.busy if steady.in_step else steady.busy.mean().to_frame().T
     mended = busy.copy()
     mended[rank] -= saving
     saved = busy.max(axis=1).mean() - mended.max(axis=1).mean()
-    if (hidden := saving - (busy[rank].mean() - busy.drop(columns=rank).mean().median())) > 0:
-        saved += min(hidden, steady.exposed)  # a late update on its side lane held up its next collective
+
+    # The rest of the saving is in an update on a side lane, which held up the rank's next collective.
+    on_main_lane = busy[rank].mean() - busy.drop(columns=rank).mean().median()
+    on_side_lane = saving - on_main_lane
+    if on_side_lane > 0:
+        saved += min(on_side_lane, steady.exposed)
+
     # Its transfers, which waited for nobody, would take as long as ever.
-    moving = Intervals.of(steady.transfers[steady.transfers["rank"] == rank]).total
-    return gain(steady.step, min(saved, steady.step - steady.per_step(moving)))
+    its_transfers = steady.transfers[steady.transfers["rank"] == rank]
+    shortest_step = steady.per_step(Intervals.of(its_transfers).total)
+    return gain(steady.step, min(saved, steady.step - shortest_step))
 
 
-def _circumstances(steady: SteadyState, rank: int, phase: str, shares: pd.Series) -> list[str]:
-    """`shares` is the part of each of the rank's phases that the other ranks do not spend."""
-    info, notes = steady.record.info, []
-    if (homes := info.processes) and homes["worker"][rank] in homes["server"]:
-        server = homes["server"].index(homes["worker"][rank])
+def _speedup_if_nobody_waits(lengths: pd.Series, rank: int, saving: float) -> float:
+    """Workers' rates of steps add up, and only this one's grows: at most to that of the quickest."""
+    mended = lengths.copy()
+    mended[rank] = max(lengths[rank] - saving, lengths.drop(rank).min())
+    return float((1 / mended).sum() / (1 / lengths).sum())
+
+
+def _likely_causes(steady: SteadyState, rank: int, phase: str, excess_shares: pd.Series) -> list[str]:
+    """`excess_shares` is the part of each of the rank's phases that the other ranks do not spend."""
+    notes = []
+    processes = steady.record.info.processes
+    if processes and processes["worker"][rank] in processes["server"]:
+        server = processes["server"].index(processes["worker"][rank])
         notes.append(f"It shares its process with server {server}; try colocate=False.")
+
     samples = steady.steps.groupby("rank")["samples"].mean()
-    if samples[rank] > 1.05 * (usual := samples.drop(rank).median()):
-        notes.append(f"It does extra work: {samples[rank]:.3g} samples a step against {usual:.3g}.")
-    elif shares[phase] > 0.999 and phase in _OCCASIONAL:
+    usual_samples = samples.drop(rank).median()
+    if samples[rank] > _MORE_SAMPLES * usual_samples:
+        notes.append(f"It does extra work: {samples[rank]:.3g} samples a step against {usual_samples:.3g}.")
+    elif phase in _OCCASIONAL and excess_shares[phase] > _ITS_ALONE:
         notes.append(f"It does extra work: no other rank has a {phase} phase.")
-    elif phase in _PASSES and min(shares.get(each, 0) for each in _PASSES) > 0.15:
+    elif phase in _PASSES and min(excess_shares.get(each, 0) for each in _PASSES) > _SLOW_PASS:
         notes.append("Its forward and backward passes are both slow, as on a slower machine.")
+    return notes
+
+
+def _advice(steady: SteadyState) -> list[str]:
+    notes = []
+    run_by_labkit = not steady.record.info.source
     if steady.asynchronous:
         notes.append("Nobody waits for it, but each worker has a fixed share, so the run ends when it does.")
-    elif not info.source:
+    elif run_by_labkit:
         notes.append("The other ranks' long waits are for this one.")
-    if not info.source:
+    if run_by_labkit:
         notes.append(
             "To tell the rank from its machine, rerun with another rank_order, and compare the runs."
         )
     return notes
 
 
-def _also_slow(steady: SteadyState, work: pd.DataFrame, over: pd.Series) -> list[str]:
+def _also_slow(steady: SteadyState, work: pd.DataFrame, others_excess: pd.Series) -> list[str]:
+    """A note on the other ranks that stand out, once the straggler is set aside."""
+    if len(others_excess) < 2:
+        return []
     totals = work.sum(axis=1)
-    totals = totals[totals.index.get_level_values("rank").isin(over.index)]
-    suspects = over.index[(over > 0.1 * steady.step) & (len(over) > 1)]
-    ranks = [str(rank) for rank in suspects if _stands_out(totals, rank)]
-    return [f"Also slow, and limiting that gain: rank {', '.join(ranks)}."] if ranks else []
+    totals = totals[totals.index.get_level_values("rank").isin(others_excess.index)]
+    suspects = others_excess.index[others_excess > _ALSO_SLOW * steady.step]
+    slow = [str(rank) for rank in suspects if _stands_out(totals, rank)]
+    return [f"Also slow, and limiting that gain: rank {', '.join(slow)}."] if slow else []

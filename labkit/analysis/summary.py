@@ -2,59 +2,76 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from labkit.record.events import Columns
-from labkit.record.record import Record, by_rank
+from labkit.record.record import Record, RunInfo, by_rank
 
-_WARM_UP = 10  # steps, or a quarter of a shorter run
-
-
-def _steady(steps: Columns) -> Iterator[tuple[Any, float]]:
-    """Each worker's rows after warm-up and while all were still training, and when its warm-up ended."""
-    ranks = by_rank(steps["rank"]) if len(steps["rank"]) else []
-    first_finish = min((steps["end"][rows[-1]] for rows in ranks), default=0)
-    for rows in ranks:
-        rows = rows[: max(np.searchsorted(steps["start"][rows], first_finish), min(2, len(rows)))]
-        skipped = min(_WARM_UP, math.ceil((len(rows) - 1) / 4))
-        yield rows[skipped:], steps["end"][rows[skipped - 1]] if skipped else steps["start"][rows[0]]
+_WARM_UP_STEPS = 10
+_WARM_UP_SHARE = 0.25  # of a run that is too short for that
+_FEWEST_STEPS = 2  # that count for each worker, even if another had finished by then
+_MOST_OF_A_RUN = 0.8  # a throughput that covers less of the run than this says so
 
 
-def steady_rows(record: Record) -> list[Any]:
-    """The rows of `steps` that `throughput` counts, a worker at a time."""
-    return [rows for rows, _ in _steady(record.columns("steps"))]
+class _SteadySteps(NamedTuple):
+    """One worker's steps after its warm-up, and while all workers were still training."""
+
+    rows: np.ndarray
+    since: float  # when its warm-up ended
+
+
+def _steady_steps(steps: Columns) -> Iterator[_SteadySteps]:
+    if not len(steps["rank"]):
+        return
+    workers = by_rank(steps["rank"])
+    first_finish = min(steps["end"][rows[-1]] for rows in workers)
+    for rows in workers:
+        begun_by_then = np.searchsorted(steps["start"][rows], first_finish)
+        rows = rows[: max(begun_by_then, _FEWEST_STEPS)]
+        warm_up = min(_WARM_UP_STEPS, math.ceil((len(rows) - 1) * _WARM_UP_SHARE))
+        since = steps["end"][rows[warm_up - 1]] if warm_up else steps["start"][rows[0]]
+        yield _SteadySteps(rows[warm_up:], since)
+
+
+def steady_rows(record: Record) -> list[np.ndarray]:
+    """For each worker, its rows of `steps` that `throughput` counts."""
+    return [worker.rows for worker in _steady_steps(record.columns("steps"))]
 
 
 def throughput(record: Record) -> float:
     """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
     steps = record.columns("steps")
-    rates = [
-        steps["samples"][rows].sum() / (steps["end"][rows[-1]] - since) for rows, since in _steady(steps)
-    ]
+    rates = []
+    for worker in _steady_steps(steps):
+        seconds = steps["end"][worker.rows[-1]] - worker.since
+        rates.append(steps["samples"][worker.rows].sum() / seconds)
     return float(sum(rates)) if rates else math.nan
 
 
 def accuracy(record: Record) -> float:
+    """On the validation set, at the end of the latest epoch."""
     scores = record.columns("epochs")["accuracy"]
     return float(scores[-1]) if len(scores) else math.nan
 
 
 def progress(record: Record) -> float:
     """From 0 to 1, by whichever of the run's limits is nearest."""
-    if record.info.status == "finished":
+    info = record.info
+    if info.status == "finished":
         return 1.0
-    steps, settings = record.columns("steps"), record.info.settings
+    steps = record.columns("steps")
     if not len(steps["step"]):
         return 0.0
-    shares, resumed = [0.0], record.info.resumed
+    settings = info.settings
+    shares = [0.0]
     if settings.get("steps"):
-        shares.append((len(steps["step"]) / settings["workers"] + resumed.get("step", 0)) / settings["steps"])
+        steps_taken = len(steps["step"]) / settings["workers"] + info.resumed.get("step", 0)
+        shares.append(steps_taken / settings["steps"])
     if settings.get("epochs"):
-        shares.append(
-            (steps["samples"].sum() + resumed.get("seen", 0)) / record.info.data["train"] / settings["epochs"]
-        )
+        samples_seen = steps["samples"].sum() + info.resumed.get("seen", 0)
+        shares.append(samples_seen / info.data["train"] / settings["epochs"])
     if settings.get("max_seconds"):
         shares.append(steps["end"][-1] / settings["max_seconds"])
     return min(float(max(shares)), 1.0)
@@ -63,47 +80,59 @@ def progress(record: Record) -> float:
 def headline(record: Record) -> str:
     """One line: where the run stands, and how well and how fast it goes."""
     info = record.info
-    parts = [info.status + (f": {info.note}" if info.note else "")]
-    if math.isfinite(speed := throughput(record)):
-        parts.append(
-            f"{speed:{',.0f' if speed >= 100 else '.3g'}} samples/s ({info.clock}, {_transport(record)})"
-        )
-    if record.horizon == math.inf and (together := _together(record)) < 0.8:
-        parts[-1] += f" in the {together:.0%} of the run before the first worker finished its share"
-    if math.isfinite(score := accuracy(record)):
-        parts.append(f"accuracy {score:.1%}")
-    return ", ".join(parts)
+    line = f"{info.status}: {info.note}" if info.note else info.status
+
+    speed = throughput(record)
+    if math.isfinite(speed):
+        rounded = f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+        line += f", {rounded} samples/s ({info.clock}, {_where(info)})"
+
+    if record.horizon == math.inf:  # every rank has reported all that it will
+        together = _share_together(record)
+        if together < _MOST_OF_A_RUN:
+            line += f" in the {together:.0%} of the run before the first worker finished its share"
+
+    score = accuracy(record)
+    if math.isfinite(score):
+        line += f", accuracy {score:.1%}"
+    return line
 
 
-def _together(record: Record) -> float:
+def _share_together(record: Record) -> float:
     """The part of a run in which all workers were training. In an async one, the quick can finish early."""
     steps = record.columns("steps")
-    ends = [steps["end"][rows[-1]] - steps["start"].min() for rows in by_rank(steps["rank"]) if len(rows)]
-    return min(ends) / max(ends) if ends else 1.0
+    if not len(steps["rank"]):
+        return 1.0
+    start = steps["start"].min()
+    lengths = [steps["end"][rows[-1]] - start for rows in by_rank(steps["rank"])]
+    return min(lengths) / max(lengths)
 
 
-def _transport(record: Record) -> str:
-    info = record.info
+def _where(info: RunInfo) -> str:
+    """What the run's times were measured or computed on."""
+    cluster = info.cluster
     if info.source:
         return f"from the {info.source}"
-    if info.clock == "virtual" and not info.cluster:
+    if info.clock == "virtual" and not cluster:
         return "on hardware that is not given"
     if info.clock == "virtual":
-        return f"{info.cluster['gpu']} on {info.cluster['bandwidth'] or info.cluster['network']}"
-    if not (gpus := info.cluster.get("gpus")):
+        return f"{cluster['gpu']} on {cluster['bandwidth'] or cluster['network']}"
+    if not cluster.get("gpus"):
         return f"over {info.transport}"
-    sharing = f", {info.cluster['sharing']}," if "sharing" in info.cluster else ""
-    return f"on {gpus[0][1]}{sharing} over {info.transport}"
+    _bus_id, gpu_name = cluster["gpus"][0]
+    sharing = f", {cluster['sharing']}," if "sharing" in cluster else ""
+    return f"on {gpu_name}{sharing} over {info.transport}"
 
 
 def duration(seconds: float) -> str:
-    """
+    """A time in words, with no more digits than matter.
+
     >>> duration(0.0314), duration(2.5), duration(0.00004), duration(1e-17)
     ('31 ms', '2.5 s', '0.04 ms', '0 ms')
     """
-    seconds = round(seconds, 7)
-    return (
-        f"{seconds:.3g} s"
-        if seconds >= 0.9995
-        else f"{seconds * 1e3:{'.0f' if seconds >= 0.01 else '.2g'}} ms"
-    )
+    seconds = round(seconds, 7)  # less than this is a rounding error
+    if seconds >= 0.9995:  # which would round to 1000 ms
+        return f"{seconds:.3g} s"
+    if seconds >= 0.01:
+        return f"{seconds * 1e3:.0f} ms"
+    return f"{seconds * 1e3:.2g} ms"

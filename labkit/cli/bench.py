@@ -3,9 +3,13 @@
 import argparse
 import re
 from pathlib import Path
+from typing import Any
 
 from labkit.cli import clusters, values
 from labkit.errors import ConfigError
+
+_UNITS = {"": 1, "K": 1024, "M": 1024**2, "G": 1024**3}
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,34 +30,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from labkit import VirtualCluster, bench
 
-    if arguments.factor < 2 or arguments.min_bytes > arguments.max_bytes:
-        raise ConfigError("--factor should be 2 or more, and --min-bytes at most --max-bytes.")
-    if arguments.plot and not (
-        arguments.plot.suffix in (".png", ".svg", ".pdf") and arguments.plot.parent.is_dir()
-    ):
+    sizes = _sizes(arguments.min_bytes, arguments.max_bytes, arguments.factor)
+    plot = arguments.plot
+    if plot and not (plot.suffix in _PLOT_SUFFIXES and plot.parent.is_dir()):
         raise ConfigError("--plot should name a .png, .svg or .pdf file, in a folder that exists.")
-    sizes = [arguments.min_bytes]
-    while sizes[-1] * arguments.factor <= arguments.max_bytes:
-        sizes.append(sizes[-1] * arguments.factor)
-    settings = {name: getattr(arguments, name) for name in ("workers", "transport", "device")}
+    virtual = arguments.virtual is not None
     with clusters.opened(arguments, arguments.workers) as cluster:
-        cluster = cluster if arguments.virtual is None else VirtualCluster(**arguments.virtual)
-        algorithms = arguments.algorithm.split(",")
-        table = bench(arguments.collective, sizes=sizes, algorithms=algorithms, cluster=cluster, **settings)
-    how = "virtual" if arguments.virtual is not None else f"measured, over {table.attrs['transport']}"
+        table = bench(
+            arguments.collective,
+            sizes=sizes,
+            algorithms=arguments.algorithm.split(","),
+            cluster=VirtualCluster(**arguments.virtual) if virtual else cluster,
+            workers=arguments.workers,
+            transport=arguments.transport,
+            device=arguments.device,
+        )
+    how = "virtual" if virtual else f"measured, over {table.attrs['transport']}"
     print(f"# {arguments.collective}, float32, {arguments.workers} workers ({how})")
+    _print_table(table)
+    if plot:
+        table.plot().savefig(plot, dpi=150)
+    return 1 if table["wrong"].sum() > 0 else 0
+
+
+def _sizes(smallest: int, largest: int, factor: int) -> list[int]:
+    if factor < 2 or smallest > largest:
+        raise ConfigError("--factor should be 2 or more, and --min-bytes at most --max-bytes.")
+    sizes = [smallest]
+    while sizes[-1] * factor <= largest:
+        sizes.append(sizes[-1] * factor)
+    return sizes
+
+
+def _print_table(table: Any) -> None:
     print(
         f"#{'size (B)':>12}{'algorithm':>18}{'time (us)':>13}{'algbw (GB/s)':>14}{'busbw (GB/s)':>14}  wrong"
     )
-    for algorithm, size, time, algbw, busbw, wrong in table.itertuples(index=False):
-        errors = f"{wrong:7.0f}".replace("nan", "n/a")
-        print(f"{size:13}{algorithm:>18}{time * 1e6:13.1f}{algbw / 1e9:14.3f}{busbw / 1e9:14.3f}{errors}")
-    if arguments.plot:
-        table.plot().savefig(arguments.plot, dpi=150)
-    return int(table["wrong"].sum() > 0)
+    for row in table.itertuples():
+        speeds = f"{row.time * 1e6:13.1f}{row.algbw / 1e9:14.3f}{row.busbw / 1e9:14.3f}"
+        wrong = f"{row.wrong:7.0f}".replace("nan", "n/a")
+        print(f"{row.size:13}{row.algorithm:>18}{speeds}{wrong}")
 
 
 def _bytes(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+) ?([KMG]?)(?:i?B)?", text, re.IGNORECASE)) or not int(found[1]):
+    """
+    >>> _bytes("8"), _bytes("4k"), _bytes("1 MiB")
+    (8, 4096, 1048576)
+    """
+    size = re.fullmatch(r"(?P<count>\d+) ?(?P<unit>[KMG]?)(?:i?B)?", text, re.IGNORECASE)
+    if not size or int(size["count"]) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 4K or 64M")
-    return int(found[1]) * 1024 ** " KMG".index(found[2].upper() or " ")
+    return int(size["count"]) * _UNITS[size["unit"].upper()]

@@ -19,7 +19,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(run.error.summary)
     print(f"\n{diagnosis}")
     if "phases" in diagnosis.tables:
-        print(f"\nms a step ({run.clock}):\n{(diagnosis.tables['phases'] * 1e3).round(2).to_string()}")
+        milliseconds = (diagnosis.tables["phases"] * 1e3).round(2)
+        print(f"\nms a step ({run.clock}):\n{milliseconds.to_string()}")
     if arguments.fixes:
         fixes = run.fixes()[["fix", "speedup", "catch"]].round(2)
         print(f"\nPredicted on the virtual cluster:\n{fixes.to_string(index=False)}")

@@ -1,20 +1,26 @@
 """A run's progress as the lines of MXNet's Speedometer, which people already have scripts to read."""
 
 import math
-from collections import deque
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from labkit.record.record import Record
 from labkit.runs.progress import ticks
 from labkit.runs.run import Run
 
+_Row = dict[str, Any]  # of one of a record's tables, by column
+
 
 def print_speedometer(run: Run, every: int) -> None:
-    log, note = _Log(run._record, every), ""
+    """Print a line for `every` so many steps of each worker, until the run has ended."""
+    log = _Log(run._record, every)
+    printed_note = ""
     try:
         for _ in ticks(run):
-            if run._record.info.note not in ("", note):
-                print(note := run._record.info.note, flush=True)
+            note = run._record.info.note
+            if note and note != printed_note:
+                print(note, flush=True)
+                printed_note = note
             if lines := log.new_lines(ended=not run._record.info.live):
                 print("\n".join(lines), flush=True)
     except KeyboardInterrupt:
@@ -22,16 +28,40 @@ def print_speedometer(run: Run, every: int) -> None:
         raise
 
 
+class _Line(NamedTuple):
+    time: float
+    text: str
+
+
 @dataclass
-class _Stretch:
-    """One worker's steps since its last line."""
+class _Batches:
+    """One worker's steps since its last line. MXNet calls a step a batch."""
 
     epoch: int
     start: float
+    end: float
     first: int = 0  # counted within the epoch
-    steps: int = 0
+    count: int = 0
     samples: int = 0
-    loss: float = 0.0
+    total_loss: float = 0.0  # over those samples
+
+    def add(self, step: _Row) -> None:
+        self.end = step["end"]
+        self.count += 1
+        if step["samples"]:
+            self.samples += step["samples"]
+            self.total_loss += step["loss"] * step["samples"]
+
+    def following(self) -> "_Batches":
+        return _Batches(self.epoch, start=self.end, end=self.end, first=self.first + self.count)
+
+    def line(self, rank: int) -> _Line:
+        speed = self.samples / (self.end - self.start)
+        text = f"Node[{rank}] Epoch[{self.epoch}] Batch [{self.first}-{self.first + self.count}]"
+        text += f"\tSpeed: {speed:.2f} samples/sec"
+        if not math.isnan(self.total_loss):  # a Profile has no loss
+            text += f"\tloss={self.total_loss / self.samples:.6f}"
+        return _Line(self.end, text)
 
 
 class _Log:
@@ -40,64 +70,53 @@ class _Log:
     def __init__(self, record: Record, every: int):
         self._record = record
         self._every = every
-        self._read = {"steps": 0, "epochs": 0}
-        self._stretches: dict[int, tuple[_Stretch, float]] = {}  # by rank, with the end of its last step
-        self._held: deque[tuple[float, str]] = deque()
+        self._rows_read = {"steps": 0, "epochs": 0}
+        self._batches: dict[int, _Batches] = {}  # by rank
+        self._unprinted: list[_Line] = []
         self._epoch_start = 0.0
 
     def new_lines(self, ended: bool) -> list[str]:
+        """Ranks report at different times, so a line is held until no earlier one can still come."""
         horizon = math.inf if ended else self._record.horizon
-        for row in self._new_rows("steps"):
-            self._add_step(*(row[name] for name in ("rank", "epoch", "start", "end", "samples", "loss")))
-        for rank in list(self._stretches) if ended else ():
-            self._close(rank)
-        for row in self._new_rows("epochs"):
-            self._add_epoch(row)
-        lines = sorted(self._held, key=lambda line: line[0])  # ranks report at different times
-        self._held = deque(line for line in lines if line[0] > horizon)
-        return [text for time, text in lines if time <= horizon]
+        for step in self._new_rows("steps"):
+            self._add_step(step)
+        if ended:
+            for rank in list(self._batches):
+                self._end_line(rank)
+        for epoch in self._new_rows("epochs"):
+            self._add_epoch(epoch)
+        lines = sorted(self._unprinted, key=lambda line: line.time)
+        self._unprinted = [line for line in lines if line.time > horizon]
+        return [line.text for line in lines if line.time <= horizon]
 
-    def _new_rows(self, table: str) -> list[dict[str, float]]:
-        columns = {
-            name: column[self._read[table] :].tolist() for name, column in self._record.columns(table).items()
-        }
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        self._read[table] += len(rows)
+    def _new_rows(self, table: str) -> list[_Row]:
+        first = self._rows_read[table]
+        columns = {name: column[first:].tolist() for name, column in self._record.columns(table).items()}
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        self._rows_read[table] += len(rows)
         return rows
 
-    def _add_step(
-        self, rank: float, epoch: float, start: float, end: float, samples: float, loss: float
-    ) -> None:
-        rank, epoch = int(rank), int(epoch)
-        if rank in self._stretches and self._stretches[rank][0].epoch != epoch:
-            self._close(rank)
-        stretch, _ = self._stretches.get(rank, (_Stretch(epoch, start), end))
-        stretch.steps += 1
-        stretch.samples += int(samples)
-        stretch.loss += loss * samples if samples else 0
-        self._stretches[rank] = stretch, end
-        if stretch.steps == self._every:
-            self._close(rank)
-            self._stretches[rank] = _Stretch(epoch, end, stretch.first + stretch.steps), end
+    def _add_step(self, step: _Row) -> None:
+        rank = step["rank"]
+        if rank in self._batches and self._batches[rank].epoch != step["epoch"]:
+            self._end_line(rank)
+        batches = self._batches.setdefault(rank, _Batches(step["epoch"], step["start"], step["end"]))
+        batches.add(step)
+        if batches.count == self._every:
+            self._end_line(rank)
+            self._batches[rank] = batches.following()
 
-    def _close(self, rank: int) -> None:
-        stretch, end = self._stretches.pop(rank)
-        if stretch.samples:
-            batches, speed = (
-                f"{stretch.first}-{stretch.first + stretch.steps}",
-                stretch.samples / (end - stretch.start),
-            )
-            loss = "" if math.isnan(stretch.loss) else f"\tloss={stretch.loss / stretch.samples:.6f}"
-            line = (
-                f"Node[{rank}] Epoch[{stretch.epoch}] Batch [{batches}]\tSpeed: {speed:.2f} samples/sec{loss}"
-            )
-            self._held.append((end, line))
+    def _end_line(self, rank: int) -> None:
+        batches = self._batches.pop(rank)
+        if batches.samples:
+            self._unprinted.append(batches.line(rank))
 
-    def _add_epoch(self, row: dict[str, float]) -> None:
-        lines = [f"Train-loss={row['loss']:.6f}", f"Time cost={row['time'] - self._epoch_start:.3f}"]
-        if not math.isnan(row["accuracy"]):
+    def _add_epoch(self, epoch: _Row) -> None:
+        figures = [f"Train-loss={epoch['loss']:.6f}", f"Time cost={epoch['time'] - self._epoch_start:.3f}"]
+        if not math.isnan(epoch["accuracy"]):
             top_k = self._record.info.settings["top_k"]
-            lines.append(f"Validation-accuracy={row['accuracy']:.6f}")
-            lines.append(f"Validation-top_k_accuracy_{top_k}={row['top_k_accuracy']:.6f}")
-        self._held.extend((row["time"], f"Node[0] Epoch[{row['epoch']}] {line}") for line in lines)
-        self._epoch_start = row["time"]
+            figures.append(f"Validation-accuracy={epoch['accuracy']:.6f}")
+            figures.append(f"Validation-top_k_accuracy_{top_k}={epoch['top_k_accuracy']:.6f}")
+        for figure in figures:
+            self._unprinted.append(_Line(epoch["time"], f"Node[0] Epoch[{epoch['epoch']}] {figure}"))
+        self._epoch_start = epoch["time"]

@@ -34,16 +34,23 @@ class Picture(Figure):
 
     SHARP = 200  # dots an inch; it is shown at half that, so that it stays sharp on a dense screen
 
+    @property
+    def shown_width(self) -> int:
+        """In a page's pixels."""
+        return round(self.get_figwidth() * self.SHARP / 2)
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        return self.png(), {"width": round(self.get_figwidth() * self.SHARP / 2)}
+        return self.png(), {"width": self.shown_width}
 
     def html(self) -> str:
         """An image that needs no file beside it."""
-        png, size = self._repr_png_()
-        style = f"width: {size['width']}px; max-width: 100%"
-        return (
-            f'<img alt="plots" style="{style}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-        )
+        from labkit.plots.pages import render
+
+        return render("picture.html", picture=self)
+
+    def base64(self) -> str:
+        """The PNG file as text, to put inside a page."""
+        return base64.b64encode(self.png()).decode()
 
     def png(self) -> bytes:
         dpi, self.dpi = self.dpi, self.SHARP

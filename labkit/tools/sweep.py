@@ -31,6 +31,7 @@ _RESULTS = [
     "error",
     "path",
 ]
+_LONGEST_NAME = 100  # characters of a cell's settings that name its run
 
 
 def sweep(
@@ -44,29 +45,32 @@ def sweep(
     if not isinstance(repeats, int) or repeats < 1:
         raise ConfigError(f"repeats={repeats!r} should be a whole number from 1 up.")
     scaling = "strong" if (settings | cells[0]).get("global_batch_size") else "weak"
-    rows, errors = [], []
+
     # Whole grids follow one another, so that a machine's slow spell does not fall on one cell's repeats.
     jobs = list(itertools.product(range(repeats), cells))
+    rows = []
+    refusals = []  # the errors of cells that could not even start
     with progress_bar(len(jobs), "{n_fmt}/{total_fmt}|{bar}| {elapsed}<{remaining} {desc}") as bar:
         try:
             for repeat, cell in jobs:
                 shown = {name: _shown(value) for name, value in cell.items()}
                 bar.set_description_str(_name(shown))
+                cell_settings = {"name": _name(shown)[:_LONGEST_NAME]} | settings | cell
                 try:
-                    results = _results(
-                        _train({"name": _name(shown)[:100]} | settings | cell, cluster, repeat)
-                    )
-                except (ConfigError, DataError, RunError) as error:
-                    errors.append(error)
-                    run = getattr(error, "run", None)
-                    results = _results(run) if run else {"status": "failed"}
-                    results["error"] = getattr(error, "summary", str(error))
+                    results = _results(_train(cell_settings, cluster, repeat))
+                except RunError as error:
+                    results = _results(error.run) if error.run else {"status": "failed"}
+                    results["error"] = error.summary
+                except (ConfigError, DataError) as error:
+                    refusals.append(error)
+                    results = {"status": "failed", "error": str(error)}
                 rows.append(shown | {"scaling": scaling, "repeat": repeat} | results)
                 bar.update()
         except KeyboardInterrupt:
             warnings.warn(f"The sweep was interrupted after {len(rows)} of {len(jobs)} runs.", stacklevel=2)
-    if len(errors) == len(jobs) and not any(isinstance(error, RunError) for error in errors):
-        raise errors[0]  # no cell could even start, so the fault is in what they share
+    if len(refusals) == len(jobs):
+        raise refusals[0]  # the fault is in what the cells share
+
     table = Sweep(rows, columns=[*grid, "scaling", *_RESULTS])
     table["efficiency"] = _efficiency(table)
     return table
@@ -84,10 +88,9 @@ class Sweep(pd.DataFrame):
         done = self[self["throughput"].notna()]
         if "workers" not in self or done.empty:
             raise ConfigError('plot_scaling needs finished runs of a sweep with "workers" in its grid.')
-        names = _series(done.drop(columns="workers"))
-        return scaling_figure(
-            {str(name): cells for name, cells in done.groupby(names, sort=False)}, _clock(done)
-        )
+        names = _series_names(done.drop(columns="workers"))
+        series = {str(name): cells for name, cells in done.groupby(names, sort=False)}
+        return scaling_figure(series, _clock(done))
 
     def time_to_accuracy(self, target: float) -> pd.Series:
         """For each row, the seconds until an epoch first ended with this accuracy. NaN if none did."""
@@ -98,13 +101,13 @@ class Sweep(pd.DataFrame):
 
     def plot_time_to_accuracy(self, target: float) -> Figure:
         """Each run's accuracy over time, and each cell's median time to the `target`."""
-        names = _series(self)
-        times = (
-            self.time_to_accuracy(target).fillna(math.inf).groupby(names).median().replace(math.inf, math.nan)
-        )
-        curves = {
-            str(name): [*map(_epochs, cells["path"])] for name, cells in self.groupby(names, sort=False)
-        }
+        names = _series_names(self)
+        # A repeat that never got there counts in the median as the slowest.
+        times = self.time_to_accuracy(target).fillna(math.inf).groupby(names).median()
+        times = times.replace(math.inf, math.nan)
+        curves = {}
+        for name, cells in self.groupby(names, sort=False):
+            curves[str(name)] = [_epochs(path) for path in cells["path"]]
         excuses = pd.Series("not reached", times.index)
         excuses[self["accuracy"].isna().groupby(names).all()] = "no accuracy"
         excuses[(self["status"] == "failed").groupby(names).all()] = "failed"
@@ -112,31 +115,31 @@ class Sweep(pd.DataFrame):
 
 
 def _cells(grid: Mapping[str, Iterable[Any]], settings: dict[str, Any], cluster: Any) -> list[dict[str, Any]]:
+    """Every combination of the grid's values, once the grid has been checked."""
     if not (isinstance(grid, Mapping) and grid):
         raise ConfigError('sweep takes a dict of lists first, such as {"workers": [1, 2, 4]}.')
     hardware = VirtualCluster.model_fields if isinstance(cluster, VirtualCluster) else ()
-    columns = []
+    choices = []
     for name, values in grid.items():
         check_choice("A key of the grid", name, [*Config.model_fields, "cluster", *hardware])
         if name in settings:
             raise ConfigError(f"{name} is in the grid and among the other settings; give it once.")
-        if (
-            isinstance(values, str | Mapping)
-            or not isinstance(values, Iterable)
-            or not (values := list(values))
-        ):
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        to_try = list(values) if is_list else []
+        if not to_try:
             raise ConfigError(f"The grid's {name} should be a list of one or more values to try.")
-        columns.append(values)
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*columns)]
+        choices.append(to_try)
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*choices)]
 
 
 def _train(settings: dict[str, Any], cluster: Any, repeat: int) -> Run:
+    """Run one cell, whose `settings` may include a cluster, or a virtual cluster's arguments."""
     cluster = settings.pop("cluster", cluster)
     if isinstance(cluster, VirtualCluster):
-        cluster = cluster.replace(
-            **{name: settings.pop(name) for name in VirtualCluster.model_fields if name in settings}
-        )
-    if isinstance(seed := settings.get("seed", 0), int):
+        hardware = {name: settings.pop(name) for name in VirtualCluster.model_fields if name in settings}
+        cluster = cluster.replace(**hardware)
+    seed = settings.get("seed", 0)
+    if isinstance(seed, int):  # anything else is left for the settings' own check to refuse
         settings["seed"] = seed + repeat
     return start(settings, cluster).wait()
 
@@ -159,30 +162,41 @@ def _efficiency(table: pd.DataFrame) -> Any:
     if "workers" not in table or table.empty:
         return math.nan
     workers = pd.to_numeric(table["workers"], errors="coerce").where(table["throughput"].notna())
-    each, series = table["throughput"] / workers, _series(table.drop(columns="workers"))
-    fewest = workers == workers.groupby(series).transform("min")
-    return each / each.where(fewest).groupby(series).transform("median")
+    per_worker = table["throughput"] / workers
+    series = _series_names(table.drop(columns="workers"))
+    has_fewest = workers == workers.groupby(series).transform("min")
+    baseline = per_worker.where(has_fewest).groupby(series).transform("median")
+    return per_worker / baseline
 
 
-def _series(table: pd.DataFrame) -> Any:
+def _series_names(table: pd.DataFrame) -> Any:
     """A name for each row, from the settings that differ between rows."""
-    varied = [
-        name for name in table if name not in _RESULTS and table[name].astype(str).nunique(dropna=False) > 1
-    ]
+    settings = [name for name in table if name not in _RESULTS]
+    varied = [name for name in settings if table[name].astype(str).nunique(dropna=False) > 1]
     if not varied:
         return (table["scaling"] + " scaling").to_numpy()
     return pd.Series([_name(row) for row in table[varied].to_dict("records")]).to_numpy()
 
 
 def _shown(value: Any) -> Any:
+    """A setting's value as a table can hold it: a number or a string."""
     if value is None or isinstance(value, VirtualCluster):
         return repr(value)
-    return plain if isinstance(plain := to_plain(value), str | int | float) else str(plain)
+    plain = to_plain(value)
+    return plain if isinstance(plain, str | int | float) else str(plain)
 
 
 def _name(cell: Mapping[Any, Any]) -> str:
-    known = {name: value for name, value in cell.items() if not pd.isna(value)}
-    return ", ".join(f"{name}={value:{'g' * isinstance(value, float)}}" for name, value in known.items())
+    """
+    >>> _name({"workers": 2, "lr": 1e9, "servers": math.nan})
+    'workers=2, lr=1e+09'
+    """
+    parts = []
+    for name, value in cell.items():
+        if pd.isna(value):  # where sweeps were joined, a setting that only another one varied
+            continue
+        parts.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
+    return ", ".join(parts)
 
 
 def _epochs(path: Any) -> pd.DataFrame:

@@ -1,1 +1,1 @@
-"""The dashboard: `lab` runs and draws, and the other modules are its panels."""
+"""The dashboard. `lab` starts runs and decides when to draw; the other modules are its parts."""

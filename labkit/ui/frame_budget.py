@@ -4,23 +4,32 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CREDIT = 5  # seconds of unused ration that can be saved up
+_MOST_CREDIT = 5  # seconds for which a budget that goes unused is saved up
+_INSTALMENTS = 3  # a costly frame is paid for over the next few, so that it makes no long pause
 
 
 class FrameBudget:
-    """Spaces a task out, to at least `seconds` apart and at most a `share` of a core."""
+    """Says when a repeated task is next due: at least `interval` seconds on, and within a `share` of a core.
 
-    def __init__(self, seconds: float, share: float):
-        self._seconds, self._share = seconds, share
-        self._next = self._paid_off = 0.0
+    With a share of 0.05, a frame that takes 0.1 s of CPU time is paid for by 2 s on the clock.
+    """
+
+    def __init__(self, interval: float, share: float):
+        self._interval = interval
+        self._share = share
+        self._due_at = 0.0
+        self._paid_off_at = 0.0  # when the clock will have paid for all frames so far
 
     def due(self) -> bool:
-        return time.monotonic() >= self._next
+        return time.monotonic() >= self._due_at
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        began, cpu = time.monotonic(), time.thread_time()
+        """Do the task inside this, so that its CPU time is counted."""
+        began = time.monotonic()
+        cpu_before = time.thread_time()
         yield
-        self._paid_off = max(self._paid_off, began - _CREDIT) + (time.thread_time() - cpu) / self._share
-        # A dear turn is paid off over the next few, so that it makes no long pause.
-        self._next = began + max(self._seconds, (self._paid_off - began) / 3)
+        cost = (time.thread_time() - cpu_before) / self._share
+        self._paid_off_at = max(self._paid_off_at, began - _MOST_CREDIT) + cost
+        debt = self._paid_off_at - began
+        self._due_at = began + max(self._interval, debt / _INSTALMENTS)

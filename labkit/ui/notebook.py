@@ -2,49 +2,63 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
 from IPython.display import Image, display, update_display
 
-_HIDE_SNAPSHOT = "<style>.jp-OutputArea-child:has(.labkit) + .jp-OutputArea-child { display: none }</style>"
-_closers: dict[str, tuple[str, list[Callable[[], None]]]] = {}  # by cell: an execution, and what it made
+WIDTH = 1100  # pixels, of the dashboard at its widest
 
 
 class Snapshot:
-    """A reopened notebook shows no widgets, so a plain picture follows them, hidden while they live."""
+    """A reopened notebook shows no widgets, so a plain picture follows them.
+
+    The dashboard's style sheet hides the picture for as long as the widgets live.
+    """
 
     def __init__(self) -> None:
-        self.hider = widgets.HTML(_HIDE_SNAPSHOT, layout={"display": "none"})
-        self._id = ""
+        self._display_id = ""
 
     def show(self, picture: bytes) -> None:
-        self._id = self._id or secrets.token_hex(8)
-        display(Image(bytes(picture), width=1100), display_id=self._id)
+        self._display_id = self._display_id or secrets.token_hex(8)
+        display(Image(bytes(picture), width=WIDTH), display_id=self._display_id)
 
     def update(self, picture: bytes) -> None:
-        if self._id:
-            update_display(Image(bytes(picture), width=1100), display_id=self._id)
+        if self._display_id:
+            update_display(Image(bytes(picture), width=WIDTH), display_id=self._display_id)
+
+
+class _Execution(NamedTuple):
+    """One running of a cell, and how to close each dashboard that it made."""
+
+    id: str
+    closers: list[Callable[[], None]]
+
+
+_latest_executions: dict[str, _Execution] = {}  # by the cell's id
 
 
 def when_cell_runs_again(close: Callable[[], None]) -> None:
-    """Call `close` when this cell next makes a dashboard, and now call those of its last execution."""
+    """Call `close` when a later execution of this cell makes a dashboard, and close earlier ones' now."""
     request = getattr(get_ipython(), "parent_header", None) or {}
-    if cell := request.get("metadata", {}).get("cellId"):
-        execution, closers = _closers.get(cell, ("", []))
-        while closers and execution != request["header"]["msg_id"]:
-            closers.pop()()
-        _closers[cell] = request["header"]["msg_id"], [*closers, close]
+    cell = request.get("metadata", {}).get("cellId")
+    if not cell:
+        return
+    execution_id = request["header"]["msg_id"]
+    latest = _latest_executions.get(cell, _Execution(execution_id, []))
+    if latest.id != execution_id:
+        while latest.closers:
+            close_earlier = latest.closers.pop()
+            close_earlier()
+    _latest_executions[cell] = _Execution(execution_id, [*latest.closers, close])
 
 
 def close_all(widget: Any) -> None:
-    """ipywidgets keeps every widget, and each one's layout and style, until it is closed."""
-    for part in (
-        *getattr(widget, "children", ()),
-        getattr(widget, "layout", None),
-        getattr(widget, "style", None),
-    ):
+    """Close a widget and its parts. ipywidgets keeps each one, and its layout and style, until then."""
+    children = getattr(widget, "children", ())
+    layout = getattr(widget, "layout", None)
+    style = getattr(widget, "style", None)
+    for part in (*children, layout, style):
         if part is not None:
             close_all(part)
     widget.close()

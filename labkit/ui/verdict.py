@@ -1,9 +1,8 @@
 """The dashboard's verdict: a sentence under the plots, and a panel with the notes and the evidence."""
 
-from html import escape
-
 import ipywidgets as widgets
 
+from labkit.plots.pages import render
 from labkit.runs.run import Run
 
 
@@ -19,11 +18,10 @@ class Verdict:
         diagnosis = run.diagnose() if run and run._record.count("steps") else None
         self._charts.layout.display = None if diagnosis and diagnosis.tables else "none"
         if diagnosis is None:
-            self.line.value, self._notes.value = "", "Start a run, or open a saved one."
+            self.line.value = ""
+            self._notes.value = "Start a run, or open a saved one."
             return
-        label = f"<b>{diagnosis.bottleneck.title()}:</b> " if diagnosis.bottleneck else ""
-        warnings = "".join(f"<br><b>Warning:</b> {escape(warning)}" for warning in diagnosis.warnings)
-        self.line.value = label + escape(diagnosis.sentence) + warnings
-        self._notes.value = "<br>".join(map(escape, diagnosis.notes))
+        self.line.value = render("dashboard/verdict.html", diagnosis=diagnosis)
+        self._notes.value = render("dashboard/notes.html", notes=diagnosis.notes)
         if with_evidence and diagnosis.tables:
             self._charts.value = diagnosis.plot().png()

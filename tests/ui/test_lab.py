@@ -40,8 +40,8 @@ def test_controls_steer_the_run_and_each_change_is_marked(lab):
     choose(lab, lr=0.1, batch_size=8, slow_by=5)
     until(lambda: len(run.changes) == 3)
     assert run.changes.setting.tolist() == ["lr", "batch_size", "stragglers"]
-    assert lab._batch.value == "batch: local <b>8</b>, global <b>16</b>"
-    lab._stop.click()
+    assert lab._toolbar.batch.value == "batch: local <b>8</b>, global <b>16</b>"
+    lab._toolbar.stop.click()
     run.wait()
     texts = [text.get_text() for text in run.plot().axes[0].texts]
     assert ", ".join(texts) == "lr 0.1, batch 8, slow 0"
@@ -106,18 +106,18 @@ drawing.wait()
 
 
 def test_the_presets_menu_can_go_back_to_its_title(lab):
-    lab._preset.value = "one busy server"
-    lab._preset.index = 0
-    assert lab._preset.label == "presets"
+    lab._toolbar.preset.value = "one busy server"
+    lab._toolbar.preset.index = 0
+    assert lab._toolbar.preset.label == "presets"
 
 
 def test_errors_appear_in_place(lab):
     choose(lab, workers=8, batch_size=512)
-    lab._start.click()
+    lab._toolbar.start.click()
     assert "exceeds the 1438 training samples" in lab._message.value
     assert lab.runs == []
     lab = labkit.Lab(model="mlp", lr=1e9, cluster=VIRTUAL)
-    lab._start.click()
+    lab._toolbar.start.click()
     until(lambda: "is NaN or infinite" in lab._message.value, 60)
     assert "Traceback" not in lab._message.value
 
@@ -216,7 +216,7 @@ def test_the_timeline_can_be_paused_scrubbed_and_zoomed(lab):
 )
 def test_a_preset_shows_what_its_hint_says(name, bottleneck, remedy):
     lab = labkit.Lab(model=labkit.nn.mlp(hidden=3), seed=5, overlap=False)
-    lab._preset.value = name
+    lab._toolbar.preset.value = name
     assert html.unescape(lab._message.value).count(PRESETS[name].hint) == 1
     settings, cluster = lab._launched
     lab.close()

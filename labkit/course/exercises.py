@@ -1,0 +1,28 @@
+"""Tests in a notebook that wait for the student's answer."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from labkit.errors import RunError
+
+
+@contextmanager
+def exercise() -> Iterator[None]:
+    """Put an exercise's tests inside. While it is unanswered, they do not stop the notebook.
+
+    They then write to stderr, for which nbgrader gives no marks. A wrong answer raises as usual.
+    """
+    try:
+        yield
+    except (NotImplementedError, RunError, AssertionError) as error:
+        if not _is_unanswered(error):
+            raise
+        print("Not answered yet: fill in the cell above, run it, and run this one again.", file=sys.stderr)
+    else:
+        print("Right.")
+
+
+def _is_unanswered(error: Exception) -> bool:
+    """An error that was raised on a rank arrives inside another, of which only the text tells."""
+    return "NotImplementedError" in f"{type(error).__name__} {error}"
