@@ -1,51 +1,72 @@
 """Throughput, loss and accuracy against time, thinned to what a plot can show."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from labkit.device import Array
+from labkit.record.events import Columns
 from labkit.record.record import Record, by_rank
 
-_POINTS = 120
+_MOST_BINS = 120  # of time, for throughput and loss
+_STEPS_A_BIN = 2  # at least
+_MOST_EPOCHS = 480
 
-Curve = tuple[Array, Array]  # seconds, and values
+
+class Curve(NamedTuple):
+    seconds: Array
+    values: Array
 
 
-@dataclass
-class Curves:
+class Curves(NamedTuple):
     throughput: Curve
     loss: Curve
     accuracy: Curve
 
 
 def curves(record: Record) -> Curves:
-    steps, epochs = record.columns("steps"), record.columns("epochs")
-    kept = np.unique(
-        np.linspace(0, len(epochs["time"]) - 1, min(len(epochs["time"]), 4 * _POINTS)).astype(int)
-    )
-    accuracy = epochs["time"][kept], epochs["accuracy"][kept]
+    steps = record.columns("steps")
+    accuracy = _accuracy(record.columns("epochs"))
     if not len(steps["end"]):
-        return Curves((np.empty(0), np.empty(0)), (np.empty(0), np.empty(0)), accuracy)
-    ranks = by_rank(steps["rank"])
+        nothing = Curve(np.empty(0), np.empty(0))
+        return Curves(nothing, nothing, accuracy)
+
+    workers = by_rank(steps["rank"])
     # While a run is live, the ranks' latest rows arrive at different times; stop where all have reported.
-    ends = [steps["end"][rows[-1]] for rows in ranks]
-    start, end = steps["start"].min(), min(ends) if record.horizon < np.inf else max(ends)
-    bins = int(np.clip(max(map(len, ranks)) // 2, 1, _POINTS))
-    edges = np.linspace(start, end, bins + 1)
-    done = np.zeros(bins + 1)  # samples so far, with each step's spread evenly over its length
-    for rows in ranks:
+    ends = [steps["end"][rows[-1]] for rows in workers]
+    end = min(ends) if record.horizon < np.inf else max(ends)
+    most_steps = max(len(rows) for rows in workers)
+    bins = int(np.clip(most_steps // _STEPS_A_BIN, 1, _MOST_BINS))
+    edges = np.linspace(steps["start"].min(), end, bins + 1)
+    return Curves(_throughput(steps, workers, edges), _loss(steps, edges), accuracy)
+
+
+def _throughput(steps: Columns, workers: list[Array], edges: Array) -> Curve:
+    """Samples a second in each bin. A step's samples are spread evenly over its length."""
+    samples_by_edge = np.zeros(len(edges))
+    for rows in workers:
         times = np.concatenate([steps["start"][rows[:1]], steps["end"][rows]])
-        done += np.interp(edges, times, np.concatenate([[0], np.cumsum(steps["samples"][rows])]))
-    speed = np.diff(done) / np.diff(edges)
-    return Curves((edges, np.concatenate([speed[:1], speed])), _loss(steps, edges), accuracy)
+        samples_so_far = np.concatenate([[0], np.cumsum(steps["samples"][rows])])
+        samples_by_edge += np.interp(edges, times, samples_so_far)
+    speeds = np.diff(samples_by_edge) / np.diff(edges)
+    return Curve(edges, np.concatenate([speeds[:1], speeds]))  # the first bin's speed is at both its edges
 
 
-def _loss(steps: dict[str, Array], edges: Array) -> Curve:
+def _loss(steps: Columns, edges: Array) -> Curve:
+    """The mean loss a sample, in each bin that has any."""
     known = np.isfinite(steps["loss"]) & (steps["end"] <= edges[-1])
-    times, samples = steps["end"][known], steps["samples"][known]
-    counts = np.histogram(times, len(edges) - 1, (edges[0], edges[-1]), weights=samples)[0]
-    sums = np.histogram(times, len(edges) - 1, (edges[0], edges[-1]), weights=samples * steps["loss"][known])[
-        0
-    ]
-    return edges[1:][counts > 0], sums[counts > 0] / counts[counts > 0]
+    times = steps["end"][known]
+    samples = steps["samples"][known]
+    bins = len(edges) - 1
+    whole = (edges[0], edges[-1])
+    counts, _ = np.histogram(times, bins, whole, weights=samples)
+    totals, _ = np.histogram(times, bins, whole, weights=samples * steps["loss"][known])
+    filled = counts > 0
+    return Curve(edges[1:][filled], totals[filled] / counts[filled])
+
+
+def _accuracy(epochs: Columns) -> Curve:
+    count = len(epochs["time"])
+    evenly_spaced = np.linspace(0, count - 1, min(count, _MOST_EPOCHS))
+    kept = np.unique(evenly_spaced.astype(int))
+    return Curve(epochs["time"][kept], epochs["accuracy"][kept])

@@ -3,11 +3,12 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import (
@@ -22,11 +23,25 @@ from PIL import Image
 
 from labkit.errors import counted
 from labkit.plots.curves import Curves, curves
-from labkit.plots.style import RUNS, change_label, literal, remark, tidy
+from labkit.plots.style import GUIDE_LINE, change_label, literal, remark, run_colour, tidy
 from labkit.plots.timeline import Timeline, Window
 from labkit.record.record import Record, RunInfo
 
-_MOST_MARKS = 12
+_MOST_MARKS = 12  # of live changes
+_LABEL_WIDTH = 0.04  # of the time axis; changes that are closer together share a label
+_FEW_POINTS = 25  # a curve with fewer gets a dot at each
+
+# Heights in inches, from the top of the figure down
+_ABOVE_CURVES = 0.56
+_BELOW_CURVES = 0.66
+_BELOW_TIMELINE = 0.42
+_MARGINS = 1.64  # those three together
+_CURVES_SHARE = 0.4  # of what the margins leave
+
+# Widths, as shares of the figure's
+_LEFT = 0.075
+_CURVE_WIDTH = 0.266
+_CURVE_SPACING = 0.322
 
 
 class Picture(Figure):
@@ -53,7 +68,8 @@ class Picture(Figure):
         return base64.b64encode(self.png()).decode()
 
     def png(self) -> bytes:
-        dpi, self.dpi = self.dpi, self.SHARP
+        dpi = self.dpi
+        self.dpi = self.SHARP
         try:
             FigureCanvasAgg(self).draw()
             return self.encoded()
@@ -63,7 +79,8 @@ class Picture(Figure):
     def encoded(self, kind: str = "png") -> bytes:
         """What is on the canvas now. A "jpeg" is not exact, but takes a quarter of the time."""
         canvas: Any = self.canvas
-        pixels, file = Image.frombuffer("RGBX", canvas.get_width_height(), canvas.buffer_rgba()), io.BytesIO()
+        pixels = Image.frombuffer("RGBX", canvas.get_width_height(), canvas.buffer_rgba())
+        file = io.BytesIO()
         if kind == "jpeg":
             pixels.save(file, kind, quality=90, subsampling=0)  # thin bars keep their colours
         else:
@@ -78,29 +95,43 @@ def timeline_figure(record: Record) -> Picture:
     return figure
 
 
+class _Plots(NamedTuple):
+    """The axes of a run's `Curves`, in the same order."""
+
+    throughput: Axes
+    loss: Axes
+    accuracy: Axes
+
+
+class _Mark(NamedTuple):
+    time: float
+    settings: dict[str, Any]
+
+
 class RunFigure:
-    """Without the `timeline`, the `lower` axes are the caller's."""
+    """Three plots above the `lower` axes, which hold the `timeline`, or else are the caller's to fill."""
 
     def __init__(self, timeline: bool = True, height: float = 5):
         self.figure = Picture(figsize=(11, height), dpi=100)
         self._height = height
-        self._plots = speed, loss, accuracy = [self.figure.add_axes((0, 0, 1, 1)) for _ in range(3)]
-        titles = ("Throughput (samples/s)", "Training loss", "Validation accuracy")
-        for axes, title in zip(self._plots, titles, strict=True):
-            tidy(axes, title)
-            axes.xaxis.set_major_locator(MaxNLocator(5))
-        speed.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        self._plots = _Plots(
+            throughput=self._add_plot("Throughput (samples/s)"),
+            loss=self._add_plot("Training loss"),
+            accuracy=self._add_plot("Validation accuracy"),
+        )
+        throughput, loss, accuracy = self._plots
+        throughput.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        loss.set_yscale("log")
+        loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
         accuracy.yaxis.set(
             major_locator=MaxNLocator(4, steps=[1, 2, 5]), major_formatter=PercentFormatter(1, decimals=0)
         )
-        loss.set_yscale("log")
-        loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
         self.lower = self.figure.add_axes((0, 0, 1, 1))
         self._has_timeline = timeline
         if timeline:
             self.timeline = Timeline(self.lower)
-        self._drawn: list[Artist] = []
-        self._ended: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
+        self._drawn: list[Artist] = []  # what the next `draw` removes
+        self._ended_curves: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
     def draw(
         self, records: Sequence[Record], during: Window | None = None, labels: Sequence[str] = ()
@@ -108,96 +139,152 @@ class RunFigure:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()
-        self._arrange(sum(map(len, records[-1].info.hosts.values())) if records and self._has_timeline else 0)
+        timeline_rows = 0
+        if records and self._has_timeline:
+            timeline_rows = sum(len(hosts) for hosts in records[-1].info.hosts.values())
+        self._arrange(timeline_rows)
+
         lines = []
         for number, record in enumerate(records):
-            found, colour, latest = self._curves(record), RUNS[number % len(RUNS)], record is records[-1]
-            for axes, (x, y) in zip(self._plots, (found.throughput, found.loss, found.accuracy), strict=True):
-                marker = "." if len(x) < 25 and axes is not self._plots[0] else ""
-                self._drawn += axes.plot(x, y, color=colour, linewidth=1.7 if latest else 1.1, marker=marker)
-            lines.append(self._drawn[-1])
+            lines.append(self._draw_curves(record, run_colour(number), bold=record is records[-1]))
         self._fit_axes(" and ".join(sorted({record.info.clock for record in records})))
-        if records:
-            self._explain_blanks(records[-1].info)
-            legend = self.figure.legend(
-                lines,
-                [literal(name) for name in labels or map(label, records)],
-                loc="upper center",
-                ncols=4,
-                frameon=False,
-                fontsize=8.5,
-                borderaxespad=0,
-                labelspacing=0.2,
-            )
-            self._drawn.append(legend)
-            self._mark_changes(records[-1])
-            if self._has_timeline:
-                self.timeline.draw(records[-1], during)
+        if not records:
+            return self.figure
+
+        latest = records[-1]
+        self._explain_blanks(latest.info)
+        self._draw_legend(lines, labels or [label(record) for record in records])
+        self._mark_changes(latest)
+        if self._has_timeline:
+            self.timeline.draw(latest, during)
         return self.figure
 
-    def _arrange(self, ranks: int) -> None:
-        """In inches. Many ranks get a taller timeline, and the curves keep their size."""
-        curves = (self._height - 1.64) * 0.4
-        height = self._height + float(np.interp(ranks, (4, 14, 72), (0, 0.7, 2.6)))
+    def _add_plot(self, title: str) -> Axes:
+        axes = self.figure.add_axes((0, 0, 1, 1))  # `_arrange` gives it its place
+        tidy(axes, title)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        return axes
+
+    def _arrange(self, timeline_rows: int) -> None:
+        """Many ranks get a taller timeline, and the curves keep their size."""
+        extra_inches = float(np.interp(timeline_rows, xp=(4, 14, 72), fp=(0, 0.7, 2.6)))
+        height = self._height + extra_inches
         self.figure.set_figheight(height)
-        bottom = height - 0.56 - curves
+
+        curves_height = (self._height - _MARGINS) * _CURVES_SHARE
+        curves_bottom = height - _ABOVE_CURVES - curves_height
         for number, axes in enumerate(self._plots):
-            axes.set_position((0.075 + 0.322 * number, bottom / height, 0.266, curves / height))
-        width = 0.91 if self._has_timeline else 0.82  # which leaves room for a legend
-        self.lower.set_position((0.075, 0.42 / height, width, (bottom - 0.66 - 0.42) / height))
+            left = _LEFT + _CURVE_SPACING * number
+            axes.set_position((left, curves_bottom / height, _CURVE_WIDTH, curves_height / height))
+
+        lower_width = 0.91 if self._has_timeline else 0.82  # which leaves room for a legend
+        lower_height = curves_bottom - _BELOW_CURVES - _BELOW_TIMELINE
+        self.lower.set_position((_LEFT, _BELOW_TIMELINE / height, lower_width, lower_height / height))
+
+    def _draw_curves(self, record: Record, colour: str, bold: bool) -> Artist:
+        """Return a line that can stand for the run in a legend."""
+        for axes, curve in zip(self._plots, self._curves(record), strict=True):
+            dotted = len(curve.seconds) < _FEW_POINTS and axes is not self._plots.throughput
+            self._drawn += axes.plot(
+                curve.seconds,
+                curve.values,
+                color=colour,
+                linewidth=1.7 if bold else 1.1,
+                marker="." if dotted else "",
+            )
+        return self._drawn[-1]
 
     def _curves(self, record: Record) -> Curves:
         if record.info.live:
             return curves(record)
-        if record not in self._ended:
-            self._ended[record] = curves(record)
-        return self._ended[record]
+        if record not in self._ended_curves:
+            self._ended_curves[record] = curves(record)
+        return self._ended_curves[record]
+
+    def _draw_legend(self, lines: list[Artist], names: Sequence[str]) -> None:
+        legend = self.figure.legend(
+            lines,
+            [literal(name) for name in names],
+            loc="upper center",
+            ncols=4,
+            frameon=False,
+            fontsize=8.5,
+            borderaxespad=0,
+            labelspacing=0.2,
+        )
+        self._drawn.append(legend)
 
     def _explain_blanks(self, info: RunInfo) -> None:
-        reason = "not in these files" if info.source else "" if info.data else "a Profile has none"
-        for axes in self._plots[1:] if reason else ():
+        if info.source:
+            reason = "not in these files"
+        elif not info.data:
+            reason = "a Profile has none"
+        else:
+            return
+        for axes in self._plots.loss, self._plots.accuracy:
             if not axes.dataLim.y1 > 0:
                 self._drawn.append(remark(axes, reason))
 
+    # An axes' `dataLim` is the box around what it plots: x0 to x1, and y0 to y1. If that is nothing, the
+    # box is inside out, from infinity to minus infinity.
+
     def _fit_axes(self, clock: str) -> None:
-        speed, loss, accuracy = self._plots
         for axes in self._plots:
             axes.relim()
+        self._fit_time(clock)
+        self._fit_throughput()
+        self._fit_loss()
+        self._fit_accuracy()
+
+    def _fit_time(self, clock: str) -> None:
+        end = max(self._plots.throughput.dataLim.x1, self._plots.accuracy.dataLim.x1, 0) or 1
+        for axes in self._plots:
+            # A profiler's trace covers only a moment of the job whose log gives the accuracy.
+            is_a_moment = 0 < axes.dataLim.x1 < end / 20
+            own_end = axes.dataLim.x1 if is_a_moment else end
+            axes.set_xlim(0, self._rounded(1.02 * own_end))
             axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
-        end = max(speed.dataLim.x1, accuracy.dataLim.x1, 0) or 1
-        for axes in self._plots:  # a profile covers only a moment of the job whose log gives the accuracy
-            axes.set_xlim(
-                0, self._rounded(1.02 * (axes.dataLim.x1 if 0 < axes.dataLim.x1 < end / 20 else end))
-            )
-        speed.set_ylim(0, self._rounded(max(speed.dataLim.y1 * 1.15, 1)))
-        accuracy.set_ylim(
-            max(min(accuracy.dataLim.y0, 0.9) - 0.03, 0) if accuracy.dataLim.y0 <= 1 else 0, 1.005
-        )
-        low, high = (loss.dataLim.minposy, loss.dataLim.y1) if loss.dataLim.y1 > 0 else (0.1, 1)
-        low, high = self._rounded(min(low / 1.3, high / 3), up=False), self._rounded(high * 1.3)
-        loss.set_ylim(low, high)
-        loss.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 60 * low else (1,), numticks=6))
+
+    def _fit_throughput(self) -> None:
+        axes = self._plots.throughput
+        axes.set_ylim(0, self._rounded(max(axes.dataLim.y1 * 1.15, 1)))
+
+    def _fit_loss(self) -> None:
+        axes = self._plots.loss
+        lowest, highest = axes.dataLim.minposy, axes.dataLim.y1
+        if not highest > 0:
+            lowest, highest = 0.1, 1
+        bottom = self._rounded(min(lowest / 1.3, highest / 3), up=False)
+        top = self._rounded(highest * 1.3)
+        axes.set_ylim(bottom, top)
+        ticks_a_decade = (1, 2, 5) if top < 60 * bottom else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=ticks_a_decade, numticks=6))
+
+    def _fit_accuracy(self) -> None:
+        axes = self._plots.accuracy
+        lowest = axes.dataLim.y0 if axes.dataLim.y0 <= 1 else 0
+        axes.set_ylim(max(min(lowest, 0.9) - 0.03, 0), 1.005)
 
     def _rounded(self, limit: float, up: bool = True) -> float:
-        """For a figure that would rather not move its axes at every frame."""
+        """An axis's limit. `LiveFigure` rounds it, so that the axis does not move at every frame."""
         return limit
 
     def _mark_changes(self, record: Record) -> None:
-        speed = self._plots[0]
-        notes: list[tuple[float, dict[str, Any]]] = []  # changes too close for a label each share one
+        """A dotted line on each plot for each live change, with its label on the first."""
+        labelled = self._plots.throughput
+        _, end = labelled.get_xlim()
+        marks: list[_Mark] = []
         for change in record.info.changes[-_MOST_MARKS:]:
             for axes in self._plots:
-                self._drawn.append(
-                    axes.axvline(change["time"], color="#777777", linewidth=0.8, linestyle=":")
-                )
-            if notes and change["time"] - notes[-1][0] < 0.04 * speed.get_xlim()[1]:
-                notes[-1][1].update(change["settings"])
+                self._drawn.append(axes.axvline(change["time"], **GUIDE_LINE))
+            if marks and change["time"] - marks[-1].time < _LABEL_WIDTH * end:
+                marks[-1].settings.update(change["settings"])
             else:
-                notes.append((change["time"], dict(change["settings"])))
-        for when, settings in notes:
-            note = speed.text(when, 0.03, change_label(settings), fontsize=7.5, rotation=90)
-            note.set(transform=speed.get_xaxis_transform(), horizontalalignment="right", clip_on=True)
-            self._drawn.append(note)
+                marks.append(_Mark(change["time"], dict(change["settings"])))
+        for mark in marks:
+            text = labelled.text(mark.time, 0.03, change_label(mark.settings), fontsize=7.5, rotation=90)
+            text.set(transform=labelled.get_xaxis_transform(), horizontalalignment="right", clip_on=True)
+            self._drawn.append(text)
 
 
 def label(record: Record) -> str:

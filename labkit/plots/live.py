@@ -23,45 +23,69 @@ class LiveFigure(RunFigure):
         super().__init__(height=height)
         self.figure.set_dpi(self.figure.SHARP)
         self._canvas = FigureCanvasAgg(self.figure)
-        self._going = False
-        self._overlaid = 0  # how many runs the last frame had
-        self._same_runs = False
-        self._backdrop: Any = None
-        self._backdrop_of: object = None
+        self._any_live = False
+        self._run_count = 0
+        self._same_runs = False  # as in the frame before
+        self._background: Any = None  # the pixels of all that stays put
+        self._background_layout: object = None  # what those pixels show
 
     def frame(self, records: Sequence[Record], during: Window | None, kind: str) -> bytes:
         """An image file of this `kind`: "png" or "jpeg"."""
-        self._same_runs, self._overlaid = len(records) == self._overlaid, len(records)
-        self._going = any(record.info.live for record in records)
+        self._same_runs = len(records) == self._run_count
+        self._run_count = len(records)
+        self._any_live = any(record.info.live for record in records)
         figure = self.draw(records, during)
+
         moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
-        fixed = [(axes.viewLim.bounds, axes.get_xlabel()) for axes in self._plots], self.timeline.layout()
-        legends = [text.get_text() for legend in figure.legends for text in legend.texts]
         for artist in moving:
-            artist.set_animated(True)
-        if (fixed, legends) != self._backdrop_of:
+            artist.set_animated(True)  # which leaves it out of the background
+        layout = self._layout()
+        if layout != self._background_layout:
             self._canvas.draw()
-            self._backdrop, self._backdrop_of = self._canvas.copy_from_bbox(figure.bbox), (fixed, legends)
-        self._canvas.restore_region(self._backdrop)
+            self._background = self._canvas.copy_from_bbox(figure.bbox)
+            self._background_layout = layout
+        self._canvas.restore_region(self._background)
         for artist in moving:
             figure.draw_artist(artist)
         return figure.encoded(kind)
 
-    def _fit_axes(self, clock: str) -> None:
-        speed, loss, _ = self._plots
-        fastest, (low, high) = speed.get_ylim()[1], loss.get_ylim()
-        super()._fit_axes(clock)
-        if not self._going:
-            return
-        if self._same_runs:  # a curve at the edge of a jump would flip its axis to and fro
-            loss.set_ylim(min(low, loss.get_ylim()[0]), max(high, loss.get_ylim()[1]))
-            if speed.get_ylim()[1] < fastest < speed.dataLim.y1 / _LEAST_FILLED:
-                speed.set_ylim(0, fastest)
-        if clock == "measured":
+    def _layout(self) -> object:
+        """A value that changes whenever the background has to."""
+        plots = [(axes.viewLim.bounds, axes.get_xlabel()) for axes in self._plots]
+        legends = [text.get_text() for legend in self.figure.legends for text in legend.texts]
+        return plots, legends, self.timeline.layout()
+
+    def _fit_time(self, clock: str) -> None:
+        super()._fit_time(clock)
+        if self._any_live and clock == "measured":
             for axes in self._plots:
-                axes.set_xlim(0, max(axes.get_xlim()[1], _FIRST_SECONDS))
+                _, end = axes.get_xlim()
+                axes.set_xlim(0, max(end, _FIRST_SECONDS))
+
+    # While a run goes, these two axes are slow to shrink. A curve at the edge of a jump would otherwise
+    # flip its axis to and fro.
+
+    def _fit_throughput(self) -> None:
+        axes = self._plots.throughput
+        _, old_top = axes.get_ylim()
+        super()._fit_throughput()
+        _, new_top = axes.get_ylim()
+        filled_enough = old_top < axes.dataLim.y1 / _LEAST_FILLED
+        if self._any_live and self._same_runs and new_top < old_top and filled_enough:
+            axes.set_ylim(0, old_top)
+
+    def _fit_loss(self) -> None:
+        axes = self._plots.loss
+        old_bottom, old_top = axes.get_ylim()
+        super()._fit_loss()
+        new_bottom, new_top = axes.get_ylim()
+        if self._any_live and self._same_runs:
+            axes.set_ylim(min(old_bottom, new_bottom), max(old_top, new_top))
 
     def _rounded(self, limit: float, up: bool = True) -> float:
-        if not self._going or limit <= 0:
+        """Up to a power of two, or down to a power of ten."""
+        if not self._any_live or limit <= 0:
             return limit
-        return 2.0 ** math.ceil(math.log2(limit)) if up else 10.0 ** math.floor(math.log10(limit))
+        if up:
+            return 2.0 ** math.ceil(math.log2(limit))
+        return 10.0 ** math.floor(math.log10(limit))

@@ -18,22 +18,39 @@ PHASES = {
     "validate": "#555555",
     "other": "#999999",
 }
-_ALIKE = dict.fromkeys(
-    ("reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"), "allreduce"
-)
-_ALIKE |= {"barrier": "wait", "checkpoint": "validate", "pushpull": "push"}
+# Phases that take another's colour
+_ALIKE = {
+    "reduce": "allreduce",
+    "broadcast": "allreduce",
+    "reduce_scatter": "allreduce",
+    "allgather": "allreduce",
+    "gather": "allreduce",
+    "scatter": "allreduce",
+    "barrier": "wait",
+    "checkpoint": "validate",
+    "pushpull": "push",
+}
+_USERS_PHASES = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")
 
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
+_GREY = "#777777"
+GUIDE_LINE: dict[str, Any] = {"color": _GREY, "linewidth": 0.8, "linestyle": ":"}
 
 
-_OTHERS = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")  # for users' own phases
+def run_colour(number: int) -> str:
+    return RUNS[number % len(RUNS)]
 
 
 def phase_colours(phases: list[str]) -> dict[str, str]:
-    """Each phase's colour, in the order of a step."""
-    known = {phase: PHASES[kind] for kind in PHASES for phase in phases if _ALIKE.get(phase, phase) == kind}
-    others = sorted(set(phases) - known.keys())
-    return known | {phase: _OTHERS[number % len(_OTHERS)] for number, phase in enumerate(others)}
+    """Each phase's colour, in the order of a step. Users' own phases come last."""
+    colours = {}
+    for kind, colour in PHASES.items():
+        for phase in phases:
+            if _ALIKE.get(phase, phase) == kind:
+                colours[phase] = colour
+    for number, phase in enumerate(sorted(set(phases) - colours.keys())):
+        colours[phase] = _USERS_PHASES[number % len(_USERS_PHASES)]
+    return colours
 
 
 def tidy(axes: Axes, title: str) -> None:
@@ -44,7 +61,7 @@ def tidy(axes: Axes, title: str) -> None:
 
 def remark(axes: Axes, text: str) -> Text:
     """Say why a plot is empty."""
-    return axes.text(0.5, 0.5, text, ha="center", color="#777777", transform=axes.transAxes)
+    return axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes)
 
 
 def literal(text: str) -> str:
@@ -53,12 +70,19 @@ def literal(text: str) -> str:
 
 
 def change_label(settings: dict[str, Any]) -> str:
-    words = []
+    """A live change, in few enough words to fit beside its line.
+
+    >>> change_label({"lr": 0.01, "batch_size": 8, "stragglers": [{"rank": 1}]})
+    'lr 0.01, batch 8, slow 1'
+    """
+    parts = []
     for name, value in settings.items():
         if name == "stragglers":
-            words.append(" and ".join(f"slow {s['rank']}" for s in value) or "no straggler")
+            slow = [f"slow {straggler['rank']}" for straggler in value]
+            parts.append(" and ".join(slow) or "no straggler")
+        elif name == "lr":
+            parts.append(f"lr {value:.3g}")
         else:
-            words.append(
-                f"{name.removesuffix('_size').replace('_', ' ')} {value:{'.3g' if name == 'lr' else 'd'}}"
-            )
-    return ", ".join(words)
+            words = name.removesuffix("_size").replace("_", " ")
+            parts.append(f"{words} {value:d}")
+    return ", ".join(parts)

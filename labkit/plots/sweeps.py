@@ -14,7 +14,9 @@ from matplotlib.ticker import (
 )
 
 from labkit.plots.figure import Picture
-from labkit.plots.style import RUNS, literal, tidy
+from labkit.plots.style import GUIDE_LINE, RUNS, literal, run_colour, tidy
+
+_MARKERS = ("o", "s", "^", "D")
 
 
 def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
@@ -33,7 +35,7 @@ def scaling_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
         axes.set_xticks(counts, map(str, counts))
         axes.xaxis.set_minor_locator(NullLocator())
     speed.set_ylabel(f"samples/s ({clock})")
-    efficiency.axhline(1, color="#777777", linewidth=0.8, linestyle=":")
+    efficiency.axhline(1, **GUIDE_LINE)
     efficiency.set(ylabel="of perfect scaling", ylim=(0, max(1.05, efficiency.get_ylim()[1])))
     efficiency.yaxis.set_major_formatter(PercentFormatter(1))
     speed.legend(frameon=False, fontsize=8.5)
@@ -47,16 +49,19 @@ def accuracy_figure(
     figure = Picture(figsize=(11, max(3.4, 0.25 * len(series))), layout="constrained")
     curves, reached = figure.subplots(1, 2)
     for number, (name, runs) in enumerate(series.items()):
-        colour = RUNS[number % len(RUNS)]
+        colour = run_colour(number)
         for epochs in runs:
             label = literal(name) if epochs is runs[0] else None
             curves.plot(epochs["time"], epochs["accuracy"], color=colour, linewidth=1.3, label=label)
-        never = pd.isna(times[name])
-        bar = reached.barh(number, 0 if never else times[name], color=colour)
-        reached.bar_label(bar, [excuses[name] if never else f"{times[name]:.3g} s"], padding=3, fontsize=8.5)
-    if len(series) <= len(RUNS):
+        if pd.isna(times[name]):
+            seconds, caption = 0, excuses[name]
+        else:
+            seconds, caption = times[name], f"{times[name]:.3g} s"
+        bar = reached.barh(number, seconds, color=colour)
+        reached.bar_label(bar, [caption], padding=3, fontsize=8.5)
+    if len(series) <= len(RUNS):  # beyond that, colours repeat
         curves.legend(frameon=False, fontsize=8.5, loc="lower right")
-    curves.axhline(target, color="#777777", linewidth=0.8, linestyle=":")
+    curves.axhline(target, **GUIDE_LINE)
     curves.yaxis.set(major_locator=MaxNLocator(7, steps=[1, 2, 5, 10]), major_formatter=PercentFormatter(1))
     curves.set(xlabel=f"{clock} time (s)", xlim=(0, None))
     reached.set_yticks(range(len(series)), map(literal, series))
@@ -82,12 +87,14 @@ def bandwidth_figure(series: Mapping[str, pd.DataFrame], clock: str) -> Picture:
         axes.set(xscale="log", xlabel="size of the array")
         axes.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
     time.yaxis.set(major_formatter=EngFormatter("s"), minor_formatter=NullFormatter())
-    if (span := time.get_ylim()[1] / time.get_ylim()[0]) < 300:  # powers of ten would be too few labels
-        time.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span > 6 else "all"))
+    shortest, longest = time.get_ylim()
+    ratio = longest / shortest
+    if ratio < 300:  # powers of ten would be too few labels
+        time.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio > 6 else "all"))
     bandwidth.set_ylim(0)
     time.legend(frameon=False, fontsize=8.5)
     return figure
 
 
 def _line(number: int) -> dict[str, Any]:
-    return {"color": RUNS[number % len(RUNS)], "marker": "os^D"[number % 4], "markersize": 4}
+    return {"color": run_colour(number), "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4}

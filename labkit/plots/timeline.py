@@ -16,7 +16,15 @@ from labkit.record.events import Columns
 from labkit.record.record import Record
 
 _STEPS_SHOWN = 3
+_RECENT_STEPS = 200  # of each worker, from which to tell who is slowest
+_LOOK_BACK = 6  # steps, for a run of them from within one epoch
+_OLDEST_SPANS = 1000  # of those in memory, whose median time is taken as where memory begins
 _MOST_LABELS = 14
+_STEADY_ZOOM = (
+    0.6,
+    1.7,
+)  # a live timeline keeps its width while that of its steps stays within these factors
+
 # Where each lane lies in a worker's row, from 0 at its top to 1 at its bottom.
 _BANDS = {"main": (0.06, 0.52), "send": (0.56, 0.73), "receive": (0.75, 0.92), "comm": (0.56, 0.92)}
 _THIN_BANDS = {"main": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
@@ -35,34 +43,58 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
 
     Of a run that has no steps, it is everything.
     """
-    steps, spans = record.columns("steps"), record.columns("spans")
+    steps = record.columns("steps")
     if not len(steps["end"]):
-        whole = len(spans["end"]) and "kvstore" not in record.info.settings
-        return Window(spans["start"].min(), spans["end"].max(), -1) if whole else None
-    before = _all_going(record) if last is None else np.flatnonzero(steps["step"] <= last)
-    before = before if len(before) else np.array([steps["end"].argmin()])
-    recent = before[np.argsort(steps["end"][before], kind="stable")[-(steps["rank"].max() + 1) * 200 :]]
-    lengths = np.bincount(steps["rank"][recent], steps["end"][recent] - steps["start"][recent])
-    counts = np.bincount(steps["rank"][recent])
-    rows = recent[steps["rank"][recent] == np.argmax(lengths / np.maximum(counts, 1))]
-    # An epoch's last step is short, and validation follows it, so prefer steps from within an epoch.
-    stops = range(len(rows), max(len(rows) - 2 * _STEPS_SHOWN, count - 1), -1) if last is None else ()
-    choices = (rows[stop - count : stop] for stop in stops)
-    even = (each for each in choices if not (np.ptp(steps["epoch"][each]) or np.ptp(steps["samples"][each])))
-    shown = next(even, rows[-count:])
+        spans = record.columns("spans")
+        trains = "kvstore" in record.info.settings
+        if trains or not len(spans["end"]):
+            return None
+        return Window(spans["start"].min(), spans["end"].max(), step=-1)
+
+    chosen = last is not None
+    rows = np.flatnonzero(steps["step"] <= last) if chosen else _while_all_train(record)
+    if not len(rows):
+        rows = np.array([steps["end"].argmin()])
+    rows = _of_slowest_worker(steps, rows)
+    shown = rows[-count:] if chosen else _latest_typical(steps, rows, count)
     first, final = shown[0], shown[-1]
-    return Window(steps["start"][first], steps["end"][final], int(steps["step"][final]), last is not None)
+    return Window(steps["start"][first], steps["end"][final], int(steps["step"][final]), chosen)
 
 
-def _all_going(record: Record) -> Array:
+def _while_all_train(record: Record) -> Array:
     """The rows of `steps` that ended while every worker was still training and reporting."""
-    steps, spans = record.columns("steps"), record.columns("spans")
+    steps = record.columns("steps")
     last_ends = np.zeros(steps["rank"].max() + 1)
     np.maximum.at(last_ends, steps["rank"], steps["end"])
     until = min(last_ends[last_ends > 0].min(), record.horizon)
-    if record.count("spans") > len(spans["end"]) and until < np.median(spans["end"][:1000]):
-        until = record.horizon  # that is so long ago that its spans are no longer held
+
+    spans = record.columns("spans")
+    some_on_disk = record.count("spans") > len(spans["end"])
+    if some_on_disk and until < np.median(spans["end"][:_OLDEST_SPANS]):
+        until = record.horizon  # that is so long ago that its spans are no longer in memory
     return np.flatnonzero(steps["end"] <= until)
+
+
+def _of_slowest_worker(steps: Columns, rows: Array) -> Array:
+    """Of the most recent of these rows, those of the worker whose mean step is longest, in order of time."""
+    workers = steps["rank"].max() + 1
+    in_order = rows[np.argsort(steps["end"][rows], kind="stable")]
+    recent = in_order[-workers * _RECENT_STEPS :]
+    ranks = steps["rank"][recent]
+    seconds = np.bincount(ranks, weights=steps["end"][recent] - steps["start"][recent])
+    mean_steps = seconds / np.maximum(np.bincount(ranks), 1)
+    return recent[ranks == np.argmax(mean_steps)]
+
+
+def _latest_typical(steps: Columns, rows: Array, count: int) -> Array:
+    """The latest `count` rows; but an epoch's last step is short and validation follows, so avoid that."""
+    for stop in range(len(rows), max(len(rows) - _LOOK_BACK, count - 1), -1):
+        candidate = rows[stop - count : stop]
+        one_epoch = np.ptp(steps["epoch"][candidate]) == 0
+        one_batch_size = np.ptp(steps["samples"][candidate]) == 0
+        if one_epoch and one_batch_size:
+            return candidate
+    return rows[-count:]
 
 
 class Timeline:
@@ -71,10 +103,18 @@ class Timeline:
         self._bars = PolyCollection([], linewidths=0, snap=False)  # snapped, a thin bar can vanish
         self._phases: dict[str, str] = {}
         self._rows: list[str] = []
-        self._width = 0.0
-        self._held: tuple[object, Columns] = (None, {})
+        self._width = 0.0  # seconds
+        self._spans: Columns = {}
+        self._spans_of: object = None  # the record and the times that those were read for
         self._origin = axes.annotate(
-            "", (1, 0), (0, -17), "axes fraction", "offset points", ha="right", va="top", fontsize=9
+            "",
+            xy=(1, 0),
+            xycoords="axes fraction",
+            xytext=(0, -17),
+            textcoords="offset points",
+            ha="right",
+            va="top",
+            fontsize=9,
         )
         self.moving: list[Artist] = [self._bars, self._origin]  # what changes from frame to frame
         axes.add_collection(self._bars)
@@ -82,49 +122,78 @@ class Timeline:
         tidy(axes, "Timeline")
 
     def draw(self, record: Record, during: Window | None = None) -> None:
-        axes, hosts = self._axes, record.info.hosts
-        self._label_rows([f"{role} {rank}" for role in hosts for rank in range(len(hosts[role]))])
-        if not record.count("spans") or (during := during or window(record)) is None:
+        info = record.info
+        self._label_rows([f"{role} {rank}" for role in info.hosts for rank in range(len(info.hosts[role]))])
+        during = during or window(record)
+        if during is None or not record.count("spans"):
             self._bars.set_verts([])
             self._origin.set_text("")
             return
-        start, end = during.start, during.end
-        following = record.info.live and not during.chosen
-        if not (following and 0.6 < (end - start) / (self._width or math.inf) < 1.7):
-            self._width = end - start  # else a live run's scale would tremble
-        start = end - self._width
-        if self._held[0] != (record, start, end) or end > record.horizon - 1:  # old spans may be only on disk
-            self._held = (record, start, end), record.spans_between(start, end)
-        spans, words = self._held[1], record.words()
-        unit, per_second = ("s", 1) if end - start >= 2 else ("ms", 1e3)
 
-        server = np.array([word == "server" for word in words])[spans["role"]]
-        lanes = _BANDS if len(self._rows) <= _MOST_LABELS else _THIN_BANDS
-        bands = np.array([lanes.get(word, lanes["comm"]) for word in words])[spans["lane"]]
-        bands[server] = _SERVER_BAND
-        top, bottom = bands.T + spans["rank"] + server * len(hosts["worker"])
-        left, right = (spans["start"] - start) * per_second, (spans["end"] - start) * per_second
+        self._fit_width(during, following=info.live and not during.chosen)
+        start = during.end - self._width
+        spans = self._spans_between(record, start, during.end)
+        unit, per_second = ("s", 1) if self._width >= 2 else ("ms", 1e3)
+
+        words = record.words()  # the spans' text columns hold positions in this list
+        left = (spans["start"] - start) * per_second
+        right = (spans["end"] - start) * per_second
+        top, bottom = self._heights(spans, words, workers=len(info.hosts["worker"]))
         corners: Array = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
-        self._bars.set_verts(corners.transpose(2, 0, 1))
+        self._bars.set_verts(corners.transpose(2, 0, 1))  # span, corner, x or y
+
         colours = phase_colours([words[code] for code in np.unique(spans["phase"])])
-        self._bars.set_facecolor(to_rgba_array([colours.get(word, "none") for word in words])[spans["phase"]])
-        axes.set_xlim(0, self._width * per_second)
-        axes.set_xlabel(f"{record.info.clock} time ({unit})", fontsize=9, labelpad=1)
+        colour_of_word = to_rgba_array([colours.get(word, "none") for word in words])
+        self._bars.set_facecolor(colour_of_word[spans["phase"]])
+        if info.live:  # keep the phases of earlier frames, so that the legend does not flicker
+            colours = phase_colours([*colours, *self._phases])
+        self._label_phases(colours)
+
+        self._axes.set_xlim(0, self._width * per_second)
+        self._axes.set_xlabel(f"{info.clock} time ({unit})", fontsize=9, labelpad=1)
         self._origin.set_text(f"from {start:.3f} s into the run")
-        self._label_phases(phase_colours([*colours, *self._phases]) if record.info.live else colours)
 
     def layout(self) -> object:
-        """It changes when anything but what is `moving` does."""
+        """A value that changes when anything but what is `moving` does."""
         return self._width, self._axes.get_xlabel(), self._rows, self._phases
 
+    def _fit_width(self, during: Window, following: bool) -> None:
+        """While `following` a live run, small changes are ignored, or the scale would tremble."""
+        wanted = during.end - during.start
+        least, most = _STEADY_ZOOM
+        near_enough = self._width > 0 and least < wanted / self._width < most
+        if not (following and near_enough):
+            self._width = wanted
+
+    def _spans_between(self, record: Record, start: float, end: float) -> Columns:
+        """Old spans may have to be read from the disk, so they are kept for the next frame."""
+        more_may_arrive = end > record.horizon - 1
+        if more_may_arrive or self._spans_of != (record, start, end):
+            self._spans = record.spans_between(start, end)
+            self._spans_of = (record, start, end)
+        return self._spans
+
+    def _heights(self, spans: Columns, words: list[str], workers: int) -> tuple[Array, Array]:
+        """The top and the bottom of each span's bar. A row is 1 high, and servers' rows follow workers'."""
+        lanes = _BANDS if len(self._rows) <= _MOST_LABELS else _THIN_BANDS
+        band_of_word = np.array([lanes.get(word, lanes["comm"]) for word in words])
+        bands = band_of_word[spans["lane"]]
+        on_server = np.array([word == "server" for word in words])[spans["role"]]
+        bands[on_server] = _SERVER_BAND
+        top, bottom = bands.T + spans["rank"] + np.where(on_server, workers, 0)
+        return top, bottom
+
     def _label_rows(self, rows: list[str]) -> None:
-        if rows and rows != self._rows:
-            self._rows = rows
-            stride = math.ceil(len(rows) / _MOST_LABELS)
-            first_server = rows.index("server 0") if "server 0" in rows else len(rows)
-            shown = [*range(0, first_server - stride // 2, stride), *range(first_server, len(rows), stride)]
-            self._axes.set_yticks([row + 0.5 for row in shown], [rows[row] for row in shown])
-            self._axes.set_ylim(len(rows), 0)
+        if not rows or rows == self._rows:
+            return
+        self._rows = rows
+        stride = math.ceil(len(rows) / _MOST_LABELS)
+        first_server = rows.index("server 0") if "server 0" in rows else len(rows)
+        workers = range(0, first_server - stride // 2, stride)  # none so late that it touches "server 0"
+        servers = range(first_server, len(rows), stride)
+        labelled = [*workers, *servers]
+        self._axes.set_yticks([row + 0.5 for row in labelled], [rows[row] for row in labelled])
+        self._axes.set_ylim(len(rows), 0)
 
     def _label_phases(self, phases: dict[str, str]) -> None:
         if phases != self._phases:
