@@ -1,5 +1,6 @@
 """Whatever a user names, sets or raises is shown as text, on every page and in every line of the dashboard."""
 
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -91,6 +92,13 @@ def test_in_a_diagnosis(with_own_words):
 def test_in_a_comparison(failed, with_own_words):
     text = shown(labkit.compare(failed, with_own_words)._repr_html_())
     assert [each for each in (NAME, ERROR, SETTING, PHASE) if each not in text] == []
+
+
+def test_jupyter_is_told_not_to_typeset_dollar_signs(failed, with_own_words):
+    for result in with_own_words.diagnose(), labkit.compare(failed, with_own_words):
+        blocks = re.findall(r"<(?:p|ul)\b[^>]*>", result._repr_html_())
+        assert blocks
+        assert all("mathjax_ignore" in block for block in blocks)
 
 
 def test_in_the_dashboard(with_own_words):
