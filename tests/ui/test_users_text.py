@@ -1,4 +1,4 @@
-"""Whatever a user names, sets or raises is shown as text, on every page and in every line of the dashboard."""
+"""Whatever a user names, sets or raises is shown as text, on every page and in the dashboard."""
 
 import re
 from html.parser import HTMLParser
