@@ -14,7 +14,7 @@ __version__ = "0.2.0"
 # Names are imported on first use, so that a rank never pays for widgets, pandas or matplotlib.
 _DEFINED_IN = {
     "Comm": "comm.comm",
-    "Compressor": "compression.compressors",
+    "Compressor": "compression.base",
     "ConfigError": "errors",
     "DataError": "errors",
     "Lab": "ui.lab",
@@ -28,10 +28,10 @@ _DEFINED_IN = {
     "calibrate": "tools.calibrate",
     "check": "tools.check",
     "compare": "tools.compare",
-    "exercise": "course.lessons",
+    "exercise": "course.exercises",
     "launch": "runs.launch",
     "load": "runs.run",
-    "mystery": "course.lessons",
+    "mystery": "course.mysteries",
     "spmd": "runs.spmd",
     "sweep": "tools.sweep",
     "train": "runs.launch",

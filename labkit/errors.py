@@ -1,10 +1,7 @@
-"""The errors that labkit raises, and the checks and wording that they share."""
+"""The errors that labkit raises, and the wording that they share."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import fields
+from collections.abc import Collection
 from difflib import get_close_matches
-from functools import cache
-from numbers import Integral
 from typing import Any
 
 
@@ -62,37 +59,3 @@ def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
     if not (isinstance(value, str) and value in choices):
         hint = did_you_mean(value, choices)
         raise ConfigError(f"{setting}={value!r} is not known.{hint} Choose from: {', '.join(choices)}.")
-
-
-def checked(name: str, value: Any, annotation: Any) -> Any:
-    """Return `value` as the type `annotation`, or raise a `ConfigError` that calls it `name`.
-
-    Nothing is guessed: text does not pass for a number, nor 2.0 for a whole one.
-
-    >>> checked("rate", 1, float)
-    1.0
-    """
-    from pydantic import ValidationError  # slow to import, and every process imports this module
-
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers too
-    try:
-        return _validator(annotation).validate_python(int(value) if is_whole else value)
-    except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-        raise ConfigError(f"{name}={value!r:.80} is not valid: {reason}.") from None
-
-
-def checked_arguments(owner: str, dataclass: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `arguments` for a dataclass, each `checked` against the annotation of its field."""
-    annotations = {field.name: field.type for field in fields(dataclass)}
-    for name in arguments:
-        if name not in annotations:
-            raise ConfigError(f"{owner} has no argument {name!r}.{did_you_mean(name, annotations)}")
-    return {name: checked(f"{owner}: {name}", value, annotations[name]) for name, value in arguments.items()}
-
-
-@cache
-def _validator(annotation: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter
-
-    return TypeAdapter(annotation, config=ConfigDict(strict=True, arbitrary_types_allowed=True))

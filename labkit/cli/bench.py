@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from labkit.cli import clusters, values
+from labkit.cli import clusters
+from labkit.config.from_text import pairs
 from labkit.errors import ConfigError
 
 _UNITS = {"": 1, "K": 1024, "M": 1024**2, "G": 1024**3}
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--transport", default="auto", metavar="NAME")
     add("--device", default="auto", metavar="NAME")
     add("--plot", type=Path, metavar="FILE", help="also draw it, as PNG, SVG or PDF")
-    add("--virtual", type=values.pairs, nargs="?", const={}, metavar="SPEC", help="such as network=10gbe")
+    add("--virtual", type=pairs, nargs="?", const={}, metavar="SPEC", help="such as network=10gbe")
     clusters.add_arguments(parser)
 
 

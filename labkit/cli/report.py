@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from labkit.record.storage import write_atomically
+    from labkit.record.atomic_files import write_atomically
     from labkit.runs.run import load
 
     run = load(arguments.run)

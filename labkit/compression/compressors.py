@@ -6,7 +6,8 @@ from typing import Any
 from labkit.compression import low_rank, quantization, sparsification
 from labkit.compression.base import Compressor
 from labkit.compression.quantization import Float16, Narrowing
-from labkit.errors import ConfigError, check_choice, checked_arguments
+from labkit.config.validated import checked_arguments
+from labkit.errors import ConfigError, check_choice
 
 __all__ = [
     "COMPRESSORS",

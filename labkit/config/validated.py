@@ -1,8 +1,12 @@
-"""The base of all settings: immutable, checked by pydantic, and failing with a `ConfigError`."""
+"""Checking what users give with pydantic, and failing with a `ConfigError` that names the fault."""
 
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
+from numbers import Integral
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from labkit.errors import ConfigError, did_you_mean
 
@@ -23,6 +27,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
 
 
 class Validated(BaseModel):
+    """The base of all settings. They cannot be changed once they are made."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     def __init__(self, /, *unnamed: Any, **settings: Any):
@@ -44,5 +50,39 @@ class Validated(BaseModel):
             return f"There is no setting {name!r}.{did_you_mean(_ALIASES.get(name, name), cls.model_fields)}"
         if error["type"] == "missing":
             return f"{cls.__name__} needs {name}=."
-        reason = str(cause or error["msg"].replace("Input", "it", 1))
-        return f"{name}={error['input']!r:.80} is not valid: {reason}."
+        return _not_valid(name, error["input"], error)
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Return `value` as the type `annotation`, or raise a `ConfigError` that calls it `name`.
+
+    Nothing is guessed: text does not pass for a number, nor 2.0 for a whole one.
+
+    >>> checked("rate", 1, float)
+    1.0
+    """
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers too
+    try:
+        return _validator(annotation).validate_python(int(value) if is_whole else value)
+    except ValidationError as error:
+        raise ConfigError(_not_valid(name, value, error.errors()[0])) from None
+
+
+def checked_arguments(owner: str, dataclass: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `arguments` for a dataclass, each `checked` against the annotation of its field."""
+    annotations = {field.name: field.type for field in fields(dataclass)}
+    for name in arguments:
+        if name not in annotations:
+            raise ConfigError(f"{owner} has no argument {name!r}.{did_you_mean(name, annotations)}")
+    return {name: checked(f"{owner}: {name}", value, annotations[name]) for name, value in arguments.items()}
+
+
+@cache
+def _validator(annotation: Any) -> Any:
+    return TypeAdapter(annotation, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
+
+
+def _not_valid(name: str, value: Any, error: Any) -> str:
+    """One of pydantic's errors, as a sentence."""
+    reason = error["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+    return f"{name}={value!r:.80} is not valid: {reason}."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from labkit.config.cluster import VirtualCluster
 from labkit.config.straggler import Straggler
 from labkit.errors import ConfigError
-from labkit.record.storage import new_run_folder
+from labkit.record.folders import new_run_folder
 from labkit.runs.launch import start
 from labkit.runs.profile import Profile
 from labkit.runs.run import Run, load

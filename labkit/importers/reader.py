@@ -12,8 +12,8 @@ from labkit.importers.job import Job, Worker, listed, to_record
 from labkit.importers.log_lines import Log, read_log
 from labkit.importers.ranks import join_ranks
 from labkit.importers.speedometer import join_logs
+from labkit.record.folders import indexes_under
 from labkit.record.record import Record
-from labkit.record.storage import indexes_under
 
 
 def read_outside(path: Path) -> Record:

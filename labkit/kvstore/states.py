@@ -11,7 +11,7 @@ from labkit.device import to_host
 from labkit.errors import DataError
 from labkit.kvstore.update import slots_of
 from labkit.optimizer import State
-from labkit.record.storage import write_atomically
+from labkit.record.atomic_files import write_atomically
 
 _VERSION = 1
 

@@ -13,9 +13,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from labkit.config.validated import Count, Fraction
+from labkit.config.validated import Count, Fraction, checked
 from labkit.device import Array, Shape, namespace
-from labkit.errors import checked
 
 
 class Layer:

@@ -16,8 +16,8 @@ import psutil
 from labkit import __version__
 from labkit.config.deployment import Deployment
 from labkit.errors import RunError
+from labkit.record.journal import Journal
 from labkit.record.record import Record, RunInfo
-from labkit.record.storage import Journal
 from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Execution, Job
 from labkit.runtime.runtime import Runtime

@@ -10,7 +10,8 @@ import psutil
 from labkit.config.deployment import Deployment
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, DataError, RunError
-from labkit.record.storage import is_run_folder, load_run
+from labkit.record.folders import is_run_folder
+from labkit.record.loading import load_run
 from labkit.runs.handle import RunHandle
 
 _SAME_START = 5  # seconds; a process that began further from the saved time has only reused the id

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from labkit.analysis import summary
 from labkit.config.settings import Config
-from labkit.record.storage import save_run
+from labkit.record.journal import save_run
 from labkit.record.trace import export_trace
 from labkit.runs.handle import RunHandle
 from labkit.runs.opening import open_run

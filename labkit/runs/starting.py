@@ -9,8 +9,9 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.deployment import Deployment
 from labkit.kvstore.registry import name_of, traits_of
 from labkit.kvstore.server import serve
+from labkit.record.folders import new_run_folder
+from labkit.record.journal import Journal
 from labkit.record.record import Record
-from labkit.record.storage import Journal, new_run_folder
 from labkit.runs.driver import Driver, new_record
 from labkit.runs.handle import RunHandle
 from labkit.runs.plan import Plan, make_plan

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from labkit.errors import ConfigError, counted
+from labkit.record.folders import saved_runs
 from labkit.record.record import RunInfo
-from labkit.record.storage import saved_runs
 from labkit.runs.run import Run, load
 from labkit.tools.compare import compare
 

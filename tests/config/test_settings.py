@@ -49,7 +49,10 @@ LOCK = threading.Lock()
         ({"kvstore": "allreduce", "algorithm": "ring", "compression": "1bit"}, "cannot be added hop by hop"),
         ({"compression": "2bit", "dtype": "float16"}, "half precision already"),
         ({"compression": "3bit"}, "compression='3bit' is not known"),
-        ({"compression": {"type": "topk", "ratio": 5}}, "ratio=5 should be above 0 and at most 1"),
+        (
+            {"compression": {"type": "topk", "ratio": 5}},
+            "ratio=5 is not valid: it should be less than or equal to 1",
+        ),
         ({"compression": {"type": "2bit", "treshold": 1}}, "Did you mean 'threshold'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

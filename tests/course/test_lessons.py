@@ -3,7 +3,7 @@ import json
 import pytest
 
 import labkit
-from labkit.course.lessons import _fault
+from labkit.course.mysteries import _fault
 
 
 def test_a_mysterys_times_give_the_answer_and_its_index_does_not():

@@ -1,1 +1,0 @@
-from labkit.config.from_text import pairs as pairs
