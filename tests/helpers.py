@@ -9,7 +9,7 @@ import psutil
 import labkit
 from labkit.config.deployment import Deployment
 from labkit.kvstore.server import leave, serve
-from labkit.runtime.failure import deadlock
+from labkit.runtime.deadlock import deadlock
 from labkit.runtime.job import Job, pack_program
 from labkit.runtime.virtual.simulation import Simulation
 
@@ -101,17 +101,18 @@ def leftovers(client=None):
 
         import psutil
 
-        from labkit.runtime.dask import desk
-        from labkit.runtime.dask.links import Listener, Outbound
+        from labkit.runtime.dask import handlers
+        from labkit.transport.tcp import Listener, Sender
 
         found = [thread.name for thread in threading.enumerate() if thread.name.startswith("labkit-")]
-        if found:  # listing all objects while a seat clears up would itself keep them alive
+        if found:  # listing all objects while a run is cleared up would itself keep them alive
             return found
-        links = [x._socket for x in gc.get_objects() if type(x) in (Listener, Outbound)]
+        links = [x._socket for x in gc.get_objects() if type(x) in (Listener, Sender)]
         found += [link for link in links if link and link.fileno() >= 0]
         if psutil.LINUX:
             found += [area.path for area in psutil.Process().memory_maps() if "memfd:labkit" in area.path]
-        return [str(item) for item in found + list(desk._seats)]
+        found += [name for name, state in handlers._states.items() if state.run]
+        return [str(item) for item in found]
 
     return [item for items in (client or embedded().client).run(look).values() for item in items]
 

@@ -6,14 +6,14 @@ import sys
 from importlib import metadata
 
 import labkit
-from labkit.runtime.dask.cards import find_cards
+from labkit.runtime.dask.gpus import find_gpus
 
 
 def main():
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     versions = [f"{name} {metadata.version(name)}" for name in ("numpy", "distributed")]
     print(f"labkit {labkit.__version__}, {', '.join(versions)}")
-    cards = find_cards()
+    cards = find_gpus()
     if not cards.names:
         return f"There is no GPU to use: {cards.trouble}."
 

@@ -22,6 +22,8 @@ from labkit.device import Array
 Algorithm = Callable[[Any, Array], Any]
 
 _LATENCY_BOUND = 1 << 16  # bytes; a chunk below this costs more in latency than in bandwidth
+_SHORT_RING = 4  # ranks; up to here, no other algorithm saves enough messages to matter
+_LONG_RING = 32  # ranks; beyond this, the ring's latency tells even on large arrays
 
 
 def naive_allreduce(comm: Channel, x: Array) -> None:
@@ -63,17 +65,17 @@ def halving_doubling_allreduce(comm: Channel, x: Array) -> None:
     Cost per rank, for N a power of two: 2 log2 N messages and 2(N-1)/N of the array. Each rank beyond
     a power of two adds two messages of the whole array: it hands its own to a partner, and sits out.
     """
-    core = 1 << (comm.size.bit_length() - 1)
+    core = 1 << (comm.size.bit_length() - 1)  # the largest power of two that fits
     if comm.rank >= core:
         comm.isend(x, comm.rank - core).wait()
         comm.recv(x, comm.rank - core)
         return
-    guest = comm.rank + core
-    if guest < comm.size:
-        comm.recv(x, guest, add=True)
+    extra = comm.rank + core
+    if extra < comm.size:
+        comm.recv(x, extra, add=True)
     _halve_then_double(comm, x, distance=core // 2)
-    if guest < comm.size:
-        comm.isend(x, guest).wait()
+    if extra < comm.size:
+        comm.isend(x, extra).wait()
 
 
 def _halve_then_double(comm: Channel, x: Array, distance: int) -> None:
@@ -109,20 +111,28 @@ def host_groups(comm: Channel) -> tuple[list[int], list[int]]:
     """The ranks on this rank's host, and the first rank of every host."""
     hosts = comm.hosts
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
-    return neighbours, [hosts.index(host) for host in dict.fromkeys(hosts)]
+    leaders = sorted(hosts.index(host) for host in set(hosts))
+    return neighbours, leaders
 
 
 def suits_ring(x: Array, ranks: int) -> bool:
-    return ranks <= 4 or x.nbytes >= _LATENCY_BOUND * ranks
+    return ranks <= _SHORT_RING or x.nbytes >= _LATENCY_BOUND * ranks
 
 
 def choose_algorithm(comm: Channel, x: Array) -> Algorithm:
     """What "auto" means: the ring, unless its chunks would be so small that latency rules."""
-    if comm.size > 32 and comm.size.bit_count() == 1 and len(set(comm.hosts)) == comm.size:
+    is_power_of_two = comm.size.bit_count() == 1
+    if comm.size > _LONG_RING and is_power_of_two and _host_count(comm) == comm.size:
         return halving_doubling_allreduce  # the ring's bytes, in far fewer messages
     if suits_ring(x, comm.size):
         return ring_allreduce
-    return hierarchical_allreduce if 1 < len(set(comm.hosts)) < comm.size else halving_doubling_allreduce
+    if 1 < _host_count(comm) < comm.size:
+        return hierarchical_allreduce
+    return halving_doubling_allreduce
+
+
+def _host_count(comm: Channel) -> int:
+    return len(set(comm.hosts))
 
 
 ALGORITHMS: dict[str, Algorithm] = {

@@ -68,9 +68,13 @@ def _binomial_tree(comm: Channel, root: int) -> tuple[int | None, list[int]]:
     n = comm.size
     me = (comm.rank - root) % n
     lowest_bit = me & -me
-    children = [me + (1 << bit) for bit in range(n.bit_length()) if me == 0 or 1 << bit < lowest_bit]
     parent = None if me == 0 else (me - lowest_bit + root) % n
-    return parent, [(child + root) % n for child in children if child < n]
+    children = []
+    distance = 1
+    while me + distance < n and (me == 0 or distance < lowest_bit):
+        children.append((me + distance + root) % n)
+        distance *= 2
+    return parent, children
 
 
 def tree_reduce(comm: Channel, x: Array, root: int = 0) -> None:

@@ -17,48 +17,50 @@ from labkit.errors import check_choice
 class Comm(Channel):
     """What every rank is handed. All workers of a group must make the same collective calls, in order."""
 
-    _key = _terms = ""
+    _key = ""  # which array its collectives are for; see `about`
+    _terms = ""
 
     def allreduce(self, x: Array, algorithm: str | Algorithm = "auto") -> None:
         """Replace `x` with its sum over all ranks. `algorithm` is a name or a function of (comm, x)."""
         check_array(x)
-        name = getattr(algorithm, "__name__", type(algorithm).__name__) if callable(algorithm) else algorithm
-        if automatic := algorithm == "auto":
-            algorithm = choose_algorithm(self, x)
-        elif not callable(algorithm):
-            check_choice("algorithm", algorithm, ["auto", *ALGORITHMS])
-            algorithm = ALGORITHMS[algorithm]
-        ring = algorithm is ring_allreduce
+        name, function = self._find_algorithm(algorithm, x)
+        ring = function is ring_allreduce
         with collective(self, "allreduce", x, f", algorithm={name}", ring) as comm, _flat(x) as flat:
-            meet = partial(collectives.dissemination_barrier, comm)
-            where = self._addresses[: self.size], comm._space, comm._operation
-            if automatic and (library := native.library_for(comm, flat)):
-                library.allreduce(flat)
-            elif not (automatic and self._endpoint.native_allreduce(flat, *where, meet)):
-                algorithm(comm, flat)
+            if algorithm == "auto" and comm._try_native_allreduce(flat):
+                return
+            function(comm, flat)
 
     def broadcast(self, x: Array, root: int = 0) -> None:
         """Replace `x` with the root's."""
-        details = self._rooted(root)
-        with collective(self, "broadcast", x, details) as comm, _flat(x, changed=self.rank != root) as flat:
+        details = self._root_argument(root)
+        with (
+            collective(self, "broadcast", x, details) as comm,
+            _flat(x, write_back=self.rank != root) as flat,
+        ):
             native.broadcast(comm, flat, root)
 
     def reduce(self, x: Array, root: int = 0) -> None:
         """Replace the root's `x` with the sum over all ranks. The others keep theirs."""
         total = x if self.rank == root else self._copy_of(x)
-        with collective(self, "reduce", x, self._rooted(root)) as comm, _flat(total) as flat:
+        with collective(self, "reduce", x, self._root_argument(root)) as comm, _flat(total) as flat:
             native.reduce(comm, flat, root)
 
     def gather(self, x: Array, root: int = 0) -> Array | None:
         """On the root, return every rank's `x`, stacked along a new first axis. Elsewhere, None."""
-        with collective(self, "gather", x, self._rooted(root)) as comm, _flat(x, changed=False) as flat:
-            out = self.empty_like(x, (self.size, *x.shape)) if self.rank == root else None
-            native.gather(comm, flat, [] if out is None else self._rows(out), root)
-        return out
+        with (
+            collective(self, "gather", x, self._root_argument(root)) as comm,
+            _flat(x, write_back=False) as flat,
+        ):
+            if self.rank != root:
+                native.gather(comm, flat, [], root)
+                return None
+            out = self.empty_like(x, (self.size, *x.shape))
+            native.gather(comm, flat, self._rows(out), root)
+            return out
 
     def scatter(self, x: Array | None, out: Array, root: int = 0) -> None:
         """Copy `x[r]` on the root into `out` on rank r. Only the root's `x` is read."""
-        with collective(self, "scatter", out, self._rooted(root)) as comm, _flat(out) as flat:
+        with collective(self, "scatter", out, self._root_argument(root)) as comm, _flat(out) as flat:
             chunks = []
             if self.rank == root:
                 check_array(x)
@@ -93,24 +95,47 @@ class Comm(Channel):
             collectives.dissemination_barrier(comm)
 
     def __copy__(self) -> Self:
-        """Every collective makes one, and `copy`'s general way is five times slower."""
+        """Every collective makes a copy, and the `copy` module's general way is five times slower."""
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def _rooted(self, root: int) -> str:
+    def _find_algorithm(self, algorithm: str | Algorithm, x: Array) -> tuple[str, Algorithm]:
+        """Its name, on which all ranks must agree, and its function."""
+        if callable(algorithm):
+            return getattr(algorithm, "__name__", type(algorithm).__name__), algorithm
+        if algorithm == "auto":
+            return algorithm, choose_algorithm(self, x)
+        check_choice("algorithm", algorithm, ["auto", *ALGORITHMS])
+        return algorithm, ALGORITHMS[algorithm]
+
+    def _try_native_allreduce(self, x: Array) -> bool:
+        """Sum by NCCL, by MPI or in shared memory. False if the run has none of them that suits."""
+        if library := native.library_for(self, x):
+            library.allreduce(x)
+            return True
+        barrier = partial(collectives.dissemination_barrier, self)
+        return self._endpoint.native_allreduce(x, self._group, self._collective, barrier)
+
+    def _root_argument(self, root: int) -> str:
+        """Check `root`, and return it as it appears in the description of a call."""
         if not 0 <= root < self.size:
             raise ValueError(f"root={root} is no rank; the workers are 0 to {self.size - 1}.")
         return f", root={root}"
 
     def _rows(self, x: Array) -> list[Array]:
+        """Flat views of `x`, one for each rank."""
         return split(x.reshape(-1), self.size)
 
 
 def about(comm: Comm, key: str, terms: str = "") -> Comm:
-    """The same group, with collectives that name `key`, and any other `terms` that ranks must share."""
+    """The same group, with collectives that are labelled `key` on the timeline and in errors.
+
+    Ranks whose calls differ in the `key`, or in the text of any further `terms`, get an error.
+    """
     view = copy.copy(comm)
-    view._key, view._terms = key, terms
+    view._key = key
+    view._terms = terms
     return view
 
 
@@ -118,14 +143,17 @@ def about(comm: Comm, key: str, terms: str = "") -> Comm:
 def collective(comm: Comm, name: str, x: Array, details: str = "", ring: bool = False) -> Iterator[Comm]:
     """Time a collective, and yield a channel whose every message says which call it belongs to.
 
-    Ranks in different calls might all be waiting, and so never see such a message. Hence each first
-    greets its right neighbour, unless it starts by talking round the `ring` anyway.
+    That is how ranks in different calls get an error instead of a hang. But they might all start by
+    waiting, and never see such a message. So each first sends an empty one to its right neighbour, unless
+    its algorithm starts by sending round the `ring` anyway.
     """
     check_array(x)
     channel = copy.copy(comm)
-    channel._space += "!"
+    channel._group = comm._group.for_collectives
     arguments = "" if x is NOTHING else f"{x.size} {_dtype_name(x.dtype)} values{details}"
-    channel._operation = f"{name}({arguments})" + (f" for key {comm._key}{comm._terms}" if comm._key else "")
+    channel._collective = f"{name}({arguments})"
+    if comm._key:
+        channel._collective += f" for key {comm._key}{comm._terms}"
     with comm.work(name, nbytes=x.nbytes, key=comm._key):
         if not ring and comm.size > 1:
             channel.isend(NOTHING, (comm.rank + 1) % comm.size)
@@ -137,12 +165,12 @@ _dtype_name = cache(str)  # NumPy takes microseconds to name a dtype
 
 
 @contextmanager
-def _flat(x: Array, changed: bool = True) -> Iterator[Array]:
-    """`x` as one run of memory: itself if it can be, else a copy that is written back."""
+def _flat(x: Array, write_back: bool = True) -> Iterator[Array]:
+    """`x` flat and contiguous: itself if it can be, else a copy that is written back afterwards."""
     if is_contiguous(x):
         yield x.reshape(-1)
         return
     flat = x.flatten()
     yield flat
-    if changed:
+    if write_back:
         x[...] = flat.reshape(x.shape)

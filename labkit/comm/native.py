@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from labkit.comm import collectives
-from labkit.comm.channel import Channel, endpoint_of
+from labkit.comm.channel import Channel, context_of, group_of
 from labkit.comm.endpoint import Library
 from labkit.device import Array, on_gpu
 
@@ -15,17 +15,18 @@ from labkit.device import Array, on_gpu
 def library_for(comm: Channel, *arrays: Array) -> Library | None:
     """The run's library, if it has one and every rank's arrays are on its GPU.
 
-    A library checks nothing. So the vote is needed anyway, to show that all ranks are in the same call.
+    The ranks vote on the second point. The vote's messages also show that all of them are in the same call,
+    which a library would not check.
     """
     vote = partial(collectives.unanimous, comm)
-    library = endpoint_of(comm).library(comm._addresses[: comm.size], comm._space, vote)
+    library = context_of(comm).endpoint.library(group_of(comm), vote)
     if library and vote(all(map(on_gpu, arrays))):
         return library
     return None
 
 
 def reduce_scatter(comm: Channel, x: Array) -> None:
-    """Leave rank r with the sum of chunk r, as `split` cuts them. The other chunks are spoilt."""
+    """Leave rank r with the sum of chunk r, as `split` cuts them. Its other chunks hold no useful values."""
     if library := library_for(comm, x):
         library.reduce_scatter(x)
     else:
@@ -33,6 +34,7 @@ def reduce_scatter(comm: Channel, x: Array) -> None:
 
 
 def allgather(comm: Channel, chunks: Sequence[Array]) -> None:
+    """Give every rank chunk r of rank r, for all r."""
     if library := library_for(comm, *chunks):
         library.allgather(chunks)
     else:
@@ -40,7 +42,7 @@ def allgather(comm: Channel, chunks: Sequence[Array]) -> None:
 
 
 def reduce(comm: Channel, x: Array, root: int = 0) -> None:
-    """Leave the sum in the root's `x`. The others' are spoilt."""
+    """Leave the sum in the root's `x`. The others' hold no useful values."""
     if library := library_for(comm, x):
         library.reduce(x, root)
     else:
@@ -48,6 +50,7 @@ def reduce(comm: Channel, x: Array, root: int = 0) -> None:
 
 
 def broadcast(comm: Channel, x: Array, root: int = 0) -> None:
+    """Copy the root's `x` to every rank."""
     if library := library_for(comm, x):
         library.broadcast(x, root)
     else:
@@ -55,7 +58,7 @@ def broadcast(comm: Channel, x: Array, root: int = 0) -> None:
 
 
 def gather(comm: Channel, x: Array, chunks: Sequence[Array], root: int = 0) -> None:
-    """Only the root has `chunks`."""
+    """Copy rank r's `x` into the root's `chunks[r]`. The others pass no chunks."""
     if library := library_for(comm, x, *chunks):
         library.exchange(sends={root: x}, receives=dict(enumerate(chunks)))
     else:
@@ -63,7 +66,7 @@ def gather(comm: Channel, x: Array, chunks: Sequence[Array], root: int = 0) -> N
 
 
 def scatter(comm: Channel, chunks: Sequence[Array], out: Array, root: int = 0) -> None:
-    """Only the root has `chunks`."""
+    """Copy the root's `chunks[r]` into rank r's `out`. The others pass no chunks."""
     if library := library_for(comm, out, *chunks):
         library.exchange(sends=dict(enumerate(chunks)), receives={root: out})
     else:
@@ -75,7 +78,8 @@ def all_to_all(comm: Channel, sends: Mapping[int, Array], like: Array) -> Iterat
 
     What they send has the size and dtype of `like`, which may be overwritten.
     """
-    rows = [comm.empty_like(like) if on_gpu(like) else like for _ in sends]  # a library fills all at once
+    # A library fills all the rows at once. On the host they come one at a time, and can share one buffer.
+    rows = [comm.empty_like(like) if on_gpu(like) else like for _ in sends]
     receives = dict(zip(sends, rows, strict=True))
     if library := library_for(comm, like, *sends.values()):
         library.exchange(sends, receives)

@@ -1,10 +1,10 @@
-"""Timed work: the one place that records spans, slows stragglers and charges the virtual clock."""
+"""Timed work. `with comm.work(...)` records a span, slows a straggler and advances the virtual clock."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Self
 
-from labkit.comm.endpoint import Endpoint, Span
+from labkit.comm.timeline import Span, Timeline
 from labkit.device import Cost
 
 _FREE = Cost()
@@ -12,18 +12,19 @@ _FREE = Cost()
 
 @dataclass(slots=True)
 class Lane:
-    """One line of execution within a rank. Threads and greenlets each see their own."""
+    """Where one line of execution within a rank has got to. Each thread or greenlet sees its own."""
 
     name: str = "main"
     step: int = -1
-    work: "Work | None" = None
+    work: "Work | None" = None  # the innermost that it is in
 
 
 _lane: ContextVar[Lane] = ContextVar("lane")
 
 
 def enter_lane(name: str, step: int = -1) -> Lane:
-    _lane.set(lane := Lane(name, step))
+    lane = Lane(name, step)
+    _lane.set(lane)
     return lane
 
 
@@ -38,51 +39,62 @@ class Work:
     lengths can simply be added up.
     """
 
-    __slots__ = ("_charged", "_cost", "_details", "_endpoint", "_lane", "_outer", "_start", "phase")
+    __slots__ = (
+        "_charged_until", "_cost", "_key", "_lane", "_nbytes", "_outer", "_peer", "_start", "_timeline",
+        "phase",
+    )  # fmt: skip
 
-    def __init__(self, endpoint: Endpoint, phase: str, cost: Cost | None, nbytes: int, key: str, peer: int):
+    def __init__(self, timeline: Timeline, phase: str, cost: Cost | None, nbytes: int, key: str, peer: int):
         self.phase = phase
-        self._endpoint = endpoint
+        self._timeline = timeline
         self._cost = cost or _FREE
-        self._details = (nbytes, key, peer)
+        self._nbytes = nbytes
+        self._key = key
+        self._peer = peer
 
     def __enter__(self) -> Self:
+        timeline = self._timeline
         lane = self._lane = current_lane()
-        self._outer, lane.work = lane.work, self
+        self._outer = lane.work
+        lane.work = self
         if self._outer:
-            self._outer._pause(_FREE)
-        self._start = self._endpoint.mark()
-        if slowdown := self._endpoint.slowdowns.get(self.phase):
-            self._delay_once_a_step(slowdown[0])
-        self._charged = self._endpoint.time()
+            self._outer._end_span(_FREE)
+        self._start = timeline.clock.mark()
+        if slowdown := timeline.slowdowns.get(self.phase):
+            timeline.delay_once_a_step(slowdown.delay, self.phase, lane.step, self._peer)
+        self._charged_until = timeline.clock.time()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self._pause(self._cost)
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self._end_span(self._cost)
         self._lane.work = self._outer
         if self._outer:
-            self._outer._start, self._outer._charged = self._endpoint.mark(), self._endpoint.time()
+            self._outer._resume()
 
     def charge(self, cost: Cost) -> None:
-        """Say what was done since the last charge. If that was quicker than it should be, wait the rest."""
-        endpoint = self._endpoint
-        _, factor = endpoint.slowdowns.get(self.phase, (0.0, 1.0))
+        """Say what was done since the last charge. If that was quicker than it should be, wait the rest.
+
+        No virtual time passes while a rank computes, so there this wait is the whole of the work's time.
+        """
+        clock = self._timeline.clock
+        slowdown = self._timeline.slowdowns.get(self.phase)
+        factor = slowdown.factor if slowdown else 1.0
         if factor > 1:
-            endpoint.synchronize()
-        elapsed = endpoint.time() - self._charged
-        due = factor * (elapsed if cost is _FREE else max(elapsed, endpoint.duration(cost)))
+            clock.synchronize()  # it is the GPU's time that must be stretched, not that of the launches
+        elapsed = clock.time() - self._charged_until
+        usual = elapsed if cost is _FREE else max(elapsed, clock.duration(cost))
+        due = factor * usual
         if due > elapsed:
-            endpoint.sleep(due - elapsed)
-        self._charged = endpoint.time()
+            clock.sleep(due - elapsed)
+        self._charged_until = clock.time()
 
-    def _delay_once_a_step(self, delay: float) -> None:
-        step, occasion = self._lane.step, (self.phase, self._details[2])
-        if step < 0 or self._endpoint.delayed.get(occasion) != step:
-            self._endpoint.delayed[occasion] = step
-            self._endpoint.sleep(delay)
-
-    def _pause(self, cost: Cost) -> None:
+    def _end_span(self, cost: Cost) -> None:
         self.charge(cost)
-        span = Span(self._lane.name, self._lane.step, self.phase, *self._details)
-        self._endpoint.record_span(span, self._start, self._endpoint.mark())
+        span = Span(self._lane.name, self._lane.step, self.phase, self._nbytes, self._key, self._peer)
+        self._timeline.record(span, self._start, self._timeline.clock.mark())
+
+    def _resume(self) -> None:
+        """Start a new span, now that the work that interrupted this one is over."""
+        self._start = self._timeline.clock.mark()
+        self._charged_until = self._timeline.clock.time()

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 
 from labkit.config.deployment import Deployment
 from labkit.record.record import Record
-from labkit.runtime.job import Execution, Job
+from labkit.runtime.execution import Execution
+from labkit.runtime.job import Job
 
 
 class Runtime(ABC):
@@ -21,11 +22,18 @@ class Runtime(ABC):
 
     @abstractmethod
     def cores(self, latest: Record | None) -> int | None:
-        """How many cores the ranks share, if that bears on their times and is known, as from a run."""
+        """How many cores the ranks share, if that bears on their times. A remote cluster's are known
+        only from its `latest` run.
+        """
+
+    @abstractmethod
+    def capacity(self) -> int | None:
+        """How many workers the cluster has room for now, or None if it grows to fit each run."""
 
     @abstractmethod
     def warm_up(self, ranks: int) -> None:
         """Get ready for a run in the background, so that its launch is quick."""
 
     @abstractmethod
-    def execute(self, job: Job, record: Record) -> Execution: ...
+    def start(self, job: Job) -> Execution:
+        """An attempt to run the job's program on each of its ranks. It returns at once."""

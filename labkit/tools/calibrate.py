@@ -13,7 +13,7 @@ from labkit.comm.comm import Comm
 from labkit.config.cluster import VirtualCluster
 from labkit.errors import ConfigError
 from labkit.optimizer import SGD
-from labkit.runs.driver import count_dask_workers
+from labkit.runs.runtimes import runtime_for
 from labkit.runs.spmd import spmd
 
 _SIZES = [0, *(4**power for power in range(5, 14))]  # bytes: nothing, then 1 KiB to 64 MiB
@@ -26,16 +26,18 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
 
     All hosts are taken to be like those two. On one host, each process counts as a host of its own.
     """
-    if isinstance(cluster, VirtualCluster):
+    runtime = runtime_for(cluster)
+    if runtime.clock != "measured":
         raise ConfigError("calibrate measures a real cluster, and this one is virtual already.")
-    workers = 2 if cluster is None else count_dask_workers(cluster)
+    capacity = runtime.capacity()
+    workers = 2 if capacity is None else capacity
     if workers < 2:
         raise ConfigError(f"calibrate needs at least 2 Dask workers, and the cluster has {workers}.")
     results = spmd(_measure, workers=workers, cluster=cluster, transport=transport, name="calibrate")
     found, per_host = results[0], Counter(results.run._record.info.hosts["worker"])
     curve, message_cost = found["curve"], found["curve"][0][1]
     latency = max(found["one_way"] - message_cost, 0)
-    layout: dict[str, Any] = {"hosts": None if cluster is None else workers}
+    layout: dict[str, Any] = {"hosts": capacity}
     if len(per_host) > 1:
         layout = {"hosts": len(per_host), "gpus_per_host": max(per_host.values())}
     return VirtualCluster(

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from labkit.comm.allreduce import Algorithm, ring_allreduce
-from labkit.comm.channel import Channel, endpoint_of
+from labkit.comm.channel import Channel, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
+from labkit.comm.group import Group
 from labkit.config.cluster import VirtualCluster
 from labkit.device import Array
 from labkit.errors import ConfigError, RunError, counted
@@ -130,7 +131,7 @@ def _try(
         comm.barrier()
         comm.barrier()
         return None
-    channel = _Counting(endpoint_of(comm), tuple(range(ranks)), tag)
+    channel = _Counting(context_of(comm), Group(workers=range(ranks), space=tag))
     channel.sent = []
     # Whole numbers, so that any order of summing gives exactly the same.
     inputs = np.random.default_rng([ranks, length]).integers(1, 100, (ranks, length)).astype("float32")

@@ -10,7 +10,7 @@ from labkit.config.deployment import Deployment
 from labkit.errors import RunError
 from labkit.runs.spmd import run_function
 from labkit.runtime.dask.embedded import embedded
-from labkit.runtime.dask.supervisor import connected
+from labkit.runtime.dask.rpc import connected
 
 _EVERY_PROCESS = 8  # beyond this many Dask workers, one stands for each host
 _PATIENCE = 5  # seconds
@@ -39,7 +39,7 @@ def examine(cluster: Any) -> Iterator[tuple[bool, str]]:
             except ImportError:
                 found["labkit"] = "missing"
             if found["labkit"] == version:
-                from labkit.runtime.dask.cards import describe_devices
+                from labkit.runtime.dask.gpus import describe_devices
 
                 found |= describe_devices()
             return found

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import labkit
 from labkit.comm import collectives
 from labkit.comm.allreduce import ALGORITHMS
-from labkit.comm.channel import Channel, endpoint_of
+from labkit.comm.channel import Channel, context_of
 
 RANKS = range(1, 10)
 DTYPES = ["float16", "float32", "float64", "complex64", "int8", "uint16", "int32", "int64", ">f4"]
@@ -92,10 +92,10 @@ def counted(function, n, per_host=1):
     """Each rank's messages, as (receiver, the share of the array that was sent)."""
 
     def main(comm):
-        endpoint, sent = endpoint_of(comm), []
+        endpoint, sent = context_of(comm).endpoint, []
         post = endpoint.post
         endpoint.post = lambda x, to, *rest: (sent.append((to, x.size / LENGTH)), post(x, to, *rest))[1]
-        function(Channel(endpoint), np.ones(LENGTH))
+        function(Channel(context_of(comm)), np.ones(LENGTH))
         return sent
 
     return simulate(main, labkit.VirtualCluster(gpus_per_host=per_host), workers=n)

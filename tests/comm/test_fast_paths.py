@@ -46,7 +46,7 @@ def test_many_groups_do_not_use_up_files():
     def main(comm):
         import psutil
 
-        if comm.rank < 2:  # these two run out of rooms before the third does
+        if comm.rank < 2:  # these two run out of pipes before the third does
             for tag in range(5):
                 comm.group([0, 1], f"pair {tag}").allreduce(np.ones(1))
         before, sums = psutil.Process().num_fds(), []

@@ -13,8 +13,8 @@ from helpers import more_steps, until
 import labkit
 from labkit import cli
 from labkit.config.deployment import Deployment
-from labkit.runtime.dask.cards import Cards
-from labkit.runtime.dask.homes import choose
+from labkit.runtime.dask.gpus import GpuList
+from labkit.runtime.dask.placement import Placement, place
 
 
 def cards_of(run):
@@ -93,9 +93,9 @@ def test_an_adaptive_cluster_grows_for_a_run_and_shrinks_after_it():
 
 def test_under_dask_cuda_each_process_takes_its_first_gpu():
     def survey(order):
-        cards = Cards(dict.fromkeys(order, "a card"), nccl=True)
-        return SimpleNamespace(ip="host", pid=0, cards=cards, claims=Counter(), broken="")
+        gpus = GpuList(dict.fromkeys(order, "a card"), nccl=True)
+        return SimpleNamespace(ip="host", pid=0, gpus=gpus, claims=Counter(), broken="")
 
     free = {"a": survey("012"), "b": survey("120"), "c": survey("201"), "cpu": survey("")}
-    homes = choose(Deployment(workers=3, servers=1), free, on_gpus=True, growing=False)
-    assert (homes.names, homes.gpus, homes.nccl) == (["a", "b", "c", "cpu"], ["0", "1", "2"], True)
+    placement = place(Deployment(workers=3, servers=1), free, on_gpus=True, can_grow=False)
+    assert placement == Placement(["a", "b", "c", "cpu"], gpus=["0", "1", "2"], nccl=True)

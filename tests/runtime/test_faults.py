@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_clean, distance, is_alive, more_steps, process_of, python, until
 
 import labkit
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import context_of
 from labkit.runtime.dask.embedded import embedded
 
 
@@ -52,7 +52,7 @@ def test_a_dask_worker_killed_mid_step(kvstore, role, rank):
 
 def test_strangers_and_malformed_frames_are_dropped_while_the_run_goes_on():
     def main(comm):
-        endpoint, hung_up = endpoint_of(comm), []
+        endpoint, hung_up = context_of(comm).endpoint, []
         target = endpoint.contacts[1]
 
         def frame(*fields, payload=b""):
@@ -73,7 +73,7 @@ def test_strangers_and_malformed_frames_are_dropped_while_the_run_goes_on():
             with socket.create_connection((target.ip, target.port), 10) as connection:
                 challenge = connection.recv(16)
                 connection.sendall(
-                    (endpoint.listener.answer(1, challenge) if knows_secret else b"") + content
+                    (endpoint.connections.listener.answer(1, challenge) if knows_secret else b"") + content
                 )
                 try:
                     hung_up.append(connection.recv(1) == b"")

@@ -10,13 +10,13 @@ import pytest
 from helpers import ROOT, distance, python, until
 
 import labkit
-from labkit.runtime.dask.links import Listener
-from labkit.runtime.dask.waits import Threads
-from labkit.runtime.helper import helper_command, helper_options
+from labkit.runtime.helper_process import helper_command, helper_options
+from labkit.transport.tcp import Listener
+from labkit.transport.threads import ThreadGroup
 
 HELPER = """
 import os, stat, subprocess, sys, threading
-from labkit.runtime.helper import take_pipes
+from labkit.runtime.helper_process import take_pipes
 
 from_caller, to_caller = take_pipes()
 orders = []
@@ -93,7 +93,7 @@ def test_a_simulation_that_is_given_up_leaves_no_process(tmp_path):
 
 def test_hanging_up_wakes_the_thread_that_waits_for_a_silent_peer():
     """On Windows, `shutdown` alone leaves it waiting, and its Dask worker is never free again."""
-    threads = Threads(0)
+    threads = ThreadGroup(0)
     listener = Listener("127.0.0.1", 0, b"secret", None, threads, print)
     with socket.create_connection(("127.0.0.1", listener.port)) as peer:
         peer.sendall(listener.answer(0, peer.recv(16)))

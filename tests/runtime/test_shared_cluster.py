@@ -92,9 +92,9 @@ def test_a_paused_dask_worker_is_passed_over(cluster):
 
 def test_another_version_on_one_dask_worker_is_named(cluster, capsys):
     def pretend(version):
-        import labkit.runtime.dask.desk
+        import labkit.runtime.dask.handlers
 
-        labkit.__version__ = labkit.runtime.dask.desk.__version__ = version
+        labkit.__version__ = labkit.runtime.dask.handlers.__version__ = version
 
     odd = max(cluster.client.nthreads())
     cluster.client.run(pretend, "0.0.1", workers=[odd])
@@ -140,9 +140,9 @@ def test_ranks_on_a_different_clock_line_up(cluster):
         import time
         import types
 
-        from labkit.runtime.dask import clock, endpoint
+        from labkit.transport import clock
 
-        clock.time = endpoint.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + seconds)
+        clock.time = types.SimpleNamespace(perf_counter=lambda: time.perf_counter() + seconds)
 
     def main(comm):
         before = comm.time()
@@ -176,7 +176,8 @@ def test_losing_the_scheduler_fails_the_run():
 def test_the_tls_recipe_covers_the_gradients_too(tmp_path, monkeypatch):
     def main(comm):
         comm.allreduce(x := np.ones(10**6))
-        return set(x), [link._socket.version()[:5] for link in comm._endpoint._links.values()]
+        senders = comm._endpoint.connections.senders().values()
+        return set(x), [sender._socket.version()[:5] for sender in senders]
 
     subprocess.run(["sh", ROOT / "env" / "tls.sh", tmp_path], check=True)
     tls = dask.config.collect([tmp_path], env={})["distributed"]["comm"]["tls"]

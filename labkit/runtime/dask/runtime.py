@@ -9,9 +9,11 @@ import psutil
 from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError, RunError
 from labkit.record.record import Record
-from labkit.runtime.dask import supervisor
 from labkit.runtime.dask.embedded import check_local, embedded
-from labkit.runtime.job import Execution, Job
+from labkit.runtime.dask.execution import DaskExecution
+from labkit.runtime.dask.rpc import connected
+from labkit.runtime.execution import Execution
+from labkit.runtime.job import Job
 from labkit.runtime.runtime import Runtime
 
 
@@ -28,14 +30,14 @@ class DaskRuntime(Runtime):
         cluster = self._cluster
         if cluster is None:
             check_local(deployment)
-        elif not (
-            isinstance(cluster, str) or hasattr(cluster, "scheduler_address") or hasattr(cluster, "submit")
-        ):
+            return
+        is_client = hasattr(cluster, "submit")
+        if not (is_client or hasattr(cluster, "scheduler_address") or isinstance(cluster, str)):
             raise ConfigError(
                 f"cluster={cluster!r:.80} is not valid: it should be a Dask Client or cluster, a scheduler's "
                 "address, or a labkit.VirtualCluster(...)."
             )
-        elif getattr(cluster, "status", None) == "closed":
+        if getattr(cluster, "status", None) == "closed":
             raise ConfigError("cluster is a Dask Client that has been closed; make a new one.")
 
     def uses_callers_memory(self, real_weights: bool) -> bool:
@@ -46,6 +48,13 @@ class DaskRuntime(Runtime):
             return psutil.cpu_count()
         return sum(latest.info.cluster.get("cores", {}).values()) if latest else None
 
+    def capacity(self) -> int | None:
+        if self._cluster is None:
+            return None
+        self.check(Deployment())
+        with connected(self._cluster) as client:
+            return len(client.nthreads())
+
     def warm_up(self, ranks: int) -> None:
         def start() -> None:
             with suppress(ConfigError, RunError):  # the launch will say so
@@ -55,5 +64,5 @@ class DaskRuntime(Runtime):
         if self._cluster is None:
             threading.Thread(target=start, name="labkit-warm-up", daemon=True).start()
 
-    def execute(self, job: Job, record: Record) -> Execution:
-        return supervisor.execute(job, record, self._cluster)
+    def start(self, job: Job) -> Execution:
+        return DaskExecution(job, self._cluster)

@@ -2,27 +2,61 @@
 
 import math
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
+
+from labkit.comm.context import RankContext
+from labkit.record.tables import UsageRow
 
 _IDLE = ("idle", "iowait")
 _COUNTED_TWICE = ("guest", "guest_nice")  # Linux includes them in the user's time
 
 
-class Meter:
+class _CpuSeconds(NamedTuple):
+    """Of all the host's cores, since it started."""
+
+    idle: float
+    total: float
+
+
+class UsageMeter:
     def __init__(self, bus_id: str | None):
         self._process = psutil.Process()
         self._bus_id = bus_id  # of its GPU
-        self._host = _host_times()
+        self._last_cpu_seconds = _host_cpu_seconds()
 
-    def sample(self) -> tuple[float, float, int, float, int]:
-        """CPU seconds so far, the host's load since the last call, memory, and the GPU's load and memory."""
-        (idle, total), self._host = self._host, _host_times()
-        load = 1 - (self._host[0] - idle) / (self._host[1] - total) if self._host[1] > total else math.nan
-        return time.process_time(), load, self._process.memory_info().rss, *self._gpu()
+    def sample(self, now: float, ranks: Iterable[RankContext]) -> list[UsageRow]:
+        """A row for each rank. They share a process, so they all get the same numbers."""
+        cpu_seconds = time.process_time()
+        host_load = self._host_load()
+        memory = self._process.memory_info().rss
+        gpu_load, gpu_memory = self._gpu_load_and_memory()
+        return [
+            UsageRow(
+                role=context.role,
+                rank=context.rank,
+                time=now,
+                cpu_seconds=cpu_seconds,
+                host_load=host_load,
+                memory=memory,
+                gpu_load=gpu_load,
+                gpu_memory=gpu_memory,
+            )
+            for context in ranks
+        ]
 
-    def _gpu(self) -> tuple[float, int]:
+    def _host_load(self) -> float:
+        """The share of its cores' time that was not idle, since the last call."""
+        before = self._last_cpu_seconds
+        after = self._last_cpu_seconds = _host_cpu_seconds()
+        if after.total <= before.total:
+            return math.nan
+        return 1 - (after.idle - before.idle) / (after.total - before.total)
+
+    def _gpu_load_and_memory(self) -> tuple[float, int]:
         if self._bus_id:
             with suppress(ImportError):
                 import pynvml
@@ -36,7 +70,9 @@ class Meter:
         return math.nan, -1
 
 
-def _host_times() -> tuple[float, float]:
+def _host_cpu_seconds() -> _CpuSeconds:
     times = psutil.cpu_times()._asdict()
-    idle = sum(times.get(name, 0) for name in _IDLE)
-    return idle, sum(seconds for name, seconds in times.items() if name not in _COUNTED_TWICE)
+    return _CpuSeconds(
+        idle=sum(times.get(name, 0) for name in _IDLE),
+        total=sum(seconds for name, seconds in times.items() if name not in _COUNTED_TWICE),
+    )

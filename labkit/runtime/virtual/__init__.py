@@ -1,5 +1,6 @@
 """The virtual runtime: a rank is a greenlet in a discrete-event simulation, and time is computed.
 
-`simulator` keeps the clock, `flows` shares out bandwidth, `topology` routes messages, `endpoint` is what
-a rank sees, `simulation` puts them together, and `process` runs that outside the caller's process.
+`simulator` keeps the time, `flows` shares out bandwidth, and `topology` routes messages over the `hardware`.
+A rank sees its `endpoint`, `clock` and `lanes`. `simulation` puts them all together. An `execution` runs that
+in a `simulation_process`, outside the caller's.
 """

@@ -4,9 +4,10 @@ from labkit.config.cluster import VirtualCluster
 from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError
 from labkit.record.record import Record
-from labkit.runtime.job import Execution, Job
+from labkit.runtime.execution import Execution
+from labkit.runtime.job import Job
 from labkit.runtime.runtime import Runtime
-from labkit.runtime.virtual import process
+from labkit.runtime.virtual.execution import VirtualExecution
 from labkit.runtime.virtual.hardware import hosts_of
 
 
@@ -30,8 +31,12 @@ class VirtualRuntime(Runtime):
     def cores(self, latest: Record | None) -> None:
         return None
 
+    def capacity(self) -> int | None:
+        hosts = self._cluster.hosts
+        return None if hosts is None else hosts * self._cluster.gpus_per_host
+
     def warm_up(self, ranks: int) -> None:
         """A simulation starts at once."""
 
-    def execute(self, job: Job, record: Record) -> Execution:
-        return process.execute(job, record, self._cluster)
+    def start(self, job: Job) -> Execution:
+        return VirtualExecution(job, self._cluster)

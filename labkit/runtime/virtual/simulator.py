@@ -13,14 +13,16 @@ class Simulator:
     def __init__(self) -> None:
         self.now = 0.0
         self.running = 0  # the address whose code is running, or ran last
-        self.blocked: dict[greenlet, Promise] = {}
-        self._hub = getcurrent()
+        self.blocked: dict[greenlet, VirtualFuture] = {}
+        self._hub = getcurrent()  # the greenlet that calls `advance`, and that every lane gives way to
+        # A heap of (time, order, action, arguments). Plain tuples, as a run has millions of them.
         self._events: list[tuple[float, int, Callable[..., Any], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._due: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()  # at this very instant
-        self._last: deque[Callable[[], None]] = deque()
+        self._last: deque[Callable[[], None]] = deque()  # at this instant too, but after all else
 
     def at(self, time: float, action: Callable[..., Any], *args: Any) -> None:
+        """Schedule `action(*args)`. A time that has passed means now."""
         if time <= self.now:
             self._due.append((action, args))
         else:
@@ -41,8 +43,8 @@ class Simulator:
         self.at(self.now + seconds, getcurrent().switch)
         self._give_way()
 
-    def block(self, promise: "Promise") -> None:
-        self.blocked[getcurrent()] = promise
+    def block(self, future: "VirtualFuture") -> None:
+        self.blocked[getcurrent()] = future
         self._give_way()
         del self.blocked[getcurrent()]
 
@@ -55,7 +57,7 @@ class Simulator:
         """Carry out one action. False means that nothing will ever happen again."""
         if self._due:
             action, args = self._due.popleft()
-        elif self._last and not (self._events and self._events[0][0] <= self.now):
+        elif self._last and not self._has_event_now():
             action, args = self._last.popleft(), ()
         elif self._events:
             self.now, _, action, args = heapq.heappop(self._events)
@@ -64,11 +66,17 @@ class Simulator:
         action(*args)
         return True
 
+    def _has_event_now(self) -> bool:
+        if not self._events:
+            return False
+        time, _, _, _ = self._events[0]
+        return time <= self.now
 
-class Promise:
+
+class VirtualFuture:
     """A `Handle` on the virtual clock."""
 
-    __slots__ = ("_simulator", "_value", "_waiters", "address", "done", "peer", "wants")
+    __slots__ = ("_result", "_simulator", "_waiters", "address", "done", "peer", "wants")
 
     def __init__(self, simulator: Simulator, address: int, wants: str, peer: int | None = None):
         self.done = False
@@ -78,14 +86,14 @@ class Promise:
         self._simulator = simulator
         self._waiters: list[greenlet] = []
 
-    def keep(self, value: Any = None) -> None:
-        self._value = value
+    def set_result(self, result: Any = None) -> None:
+        self._result = result
         self.done = True
         for waiter in self._waiters:
-            self._simulator.at(0, waiter.switch)
+            self._simulator.at(self._simulator.now, waiter.switch)
 
     def wait(self) -> Any:
         if not self.done:
             self._waiters.append(getcurrent())
             self._simulator.block(self)
-        return self._value
+        return self._result

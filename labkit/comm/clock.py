@@ -1,0 +1,29 @@
+"""A rank's clock. It is measured on a real cluster, and computed on a virtual one."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from labkit.device import Cost
+
+Mark = Any  # a moment: a time in seconds, or on a GPU an event whose time is known only later
+
+
+class Clock(ABC):
+    @abstractmethod
+    def time(self) -> float:
+        """Seconds since the run began. All ranks read the same time."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None:
+        """Hold up the calling lane."""
+
+    @abstractmethod
+    def duration(self, cost: Cost) -> float:
+        """The least time that work of this cost takes on this rank."""
+
+    def mark(self) -> Mark:
+        """This moment, as the start or the end of a span on the `Timeline`."""
+        return self.time()
+
+    def synchronize(self) -> None:  # noqa: B027 (only a GPU has anything to wait for)
+        """Wait until the work that has been launched is done, so that `time` includes it."""

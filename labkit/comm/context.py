@@ -1,0 +1,48 @@
+"""Everything that a runtime supplies to one rank."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from labkit.comm.addresses import role_and_rank
+from labkit.comm.endpoint import Endpoint
+from labkit.comm.lanes import Lanes
+from labkit.comm.timeline import Timeline
+from labkit.comm.work import current_lane
+from labkit.config.straggler import Straggler
+from labkit.device import Array
+from labkit.record.tables import MetricRow
+
+
+class RankContext:
+    """The parts that every `Comm` of one rank shares."""
+
+    def __init__(self, endpoint: Endpoint, lanes: Lanes, timeline: Timeline):
+        self.endpoint = endpoint  # moves messages
+        self.lanes = lanes  # runs functions side by side
+        self.timeline = timeline  # records spans, and slows stragglers
+        self.clock = timeline.clock
+        self.recorder = timeline.recorder  # takes the rows of every table
+
+        self.address = endpoint.address
+        self.workers = endpoint.workers
+        self.role, self.rank = role_and_rank(self.address, self.workers)
+        self.on_greenlet = lanes.on_greenlet
+        self.changes: deque[dict[str, Any]] = deque()  # what the user asks for; the runtime appends them
+        self.resources: list[Any] = []  # what this rank has opened, to be closed when it returns
+
+    def slow_down(self, stragglers: Sequence[Straggler]) -> None:
+        """Adopt those of `stragglers` that name this rank, in place of any earlier ones."""
+        self.timeline.slow_down(stragglers, has_servers=len(self.endpoint.hosts) > self.workers)
+
+    def placeholder(self, size: int, dtype: DTypeLike) -> Array:
+        """An array whose values do not matter. It takes memory only where its bytes really move."""
+        return self.endpoint.placeholder(size, dtype)
+
+    def log(self, name: str, value: float) -> None:
+        step, now = current_lane().step, self.clock.time()
+        self.recorder.add(
+            MetricRow(role=self.role, rank=self.rank, step=step, time=now, name=name, value=value)
+        )

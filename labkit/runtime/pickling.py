@@ -1,0 +1,62 @@
+"""Pickles that carry the user's own code, which workers may lack or have an old copy of."""
+
+import io
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_registry_lock = threading.Lock()  # cloudpickle's list of modules to send by value is global
+
+
+def pickle_with_users_code(value: Any) -> bytes:
+    with _registry_lock:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        modules = [module for module in _users_modules() if module.__name__ not in registered]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            file = io.BytesIO()
+            _Pickler(file).dump(value)
+            return file.getvalue()
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps each function's file name, which cloudpickle drops, so that tracebacks can show their lines."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            make, arguments = self.dispatch_table[CodeType](obj)
+            return _code_from, (obj.co_filename, make, arguments)
+        return super().reducer_override(obj)
+
+
+def _code_from(file: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    return make(*arguments).replace(co_filename=file)
+
+
+def _users_modules() -> list[ModuleType]:
+    """The modules that were imported from the working folder or the script's."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    script_folder = Path(script).absolute().parent if script else Path.cwd()
+    users_folders = (str(Path.cwd()), str(script_folder))
+    standard_library = (str(Path(sys.base_prefix, "lib")), str(Path(sys.base_prefix, "Lib")))
+    found = []
+    for name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType:  # a lazy module would load itself if it were looked at
+            continue
+        file = vars(module).get("__file__") or ""
+        if not (file.startswith(users_folders) and file.endswith(".py")):
+            continue
+        installed = file.startswith(standard_library) or "-packages" in file  # as in a venv in that folder
+        alias = module.__name__ != name
+        if not (installed or alias or name.split(".")[0] == "labkit"):
+            found.append(module)
+    return found

@@ -1,0 +1,55 @@
+"""A rank's `Clock` in a simulation, where the time that work takes is computed from its cost."""
+
+import math
+import random
+
+from labkit.comm.clock import Clock
+from labkit.comm.work import current_lane
+from labkit.device import Cost
+from labkit.runtime.virtual.hardware import Hardware
+from labkit.runtime.virtual.simulator import Simulator
+
+
+class Jitter:
+    """Random factors with a mean of 1 and a standard deviation of `spread`, by which steps are stretched."""
+
+    def __init__(self, spread: float, seed: str):
+        self._sigma = math.sqrt(math.log1p(spread**2))  # of the normal beneath the log-normal
+        self._random = random.Random(seed)
+        self._step = -1  # for which the factor was drawn
+        self._factor = 1.0
+
+    def factor(self) -> float:
+        """One draw a step. Fresh ones for every layer would only average out."""
+        if self._sigma:
+            step = current_lane().step
+            if step < 0 or step > self._step:
+                self._step = step
+                self._factor = self._random.lognormvariate(-(self._sigma**2) / 2, self._sigma)
+        return self._factor
+
+
+class VirtualClock(Clock):
+    """`slowness` is how many times slower than `hardware` this rank's host is."""
+
+    def __init__(self, simulator: Simulator, hardware: Hardware, role: str, slowness: float, jitter: Jitter):
+        self._simulator = simulator
+        self._hardware = hardware
+        self._role = role
+        self._slowness = slowness
+        self._jitter = jitter
+
+    def time(self) -> float:
+        return self._simulator.now
+
+    def sleep(self, seconds: float) -> None:
+        self._simulator.sleep(seconds)
+
+    def duration(self, cost: Cost) -> float:
+        hardware = self._hardware
+        if self._role == "server":
+            seconds = cost.bytes / hardware.server_bandwidth
+        else:
+            seconds = cost.flops / hardware.flops + cost.bytes / hardware.memory_bandwidth
+            seconds += cost.kernels * hardware.launch_time
+        return (cost.seconds + seconds) * self._slowness * self._jitter.factor()

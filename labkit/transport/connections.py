@@ -1,0 +1,77 @@
+"""One rank's TCP connections to all the others."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from labkit.comm.addresses import name_of
+from labkit.errors import Aborted
+from labkit.transport.options import Contact, FailureHandler, Options
+from labkit.transport.tcp import FrameReader, Listener, Sender
+from labkit.transport.threads import ThreadGroup
+from labkit.transport.waits import Waits
+
+
+class Connections:
+    """It listens from the start, and connects to a peer only when there is something to send."""
+
+    def __init__(
+        self,
+        options: Options,
+        threads: ThreadGroup,
+        waits: Waits,
+        failures: FailureHandler,
+        now: Callable[[], float],
+        read_frame: FrameReader,
+    ):
+        self.contacts: Sequence[Contact] = ()  # by address; set before anything is sent
+        self._options = options
+        self._threads = threads
+        self._waits = waits
+        self._failures = failures
+        self._now = now
+        self._senders: dict[int, Sender] = {}
+        self._lock = threading.Lock()
+        self.listener = Listener(
+            options.ip, options.address, options.secret, options.tls, threads, read_frame
+        )
+
+    def to(self, peer: int) -> Sender:
+        if self._waits.aborted.is_set():
+            raise Aborted
+        if peer not in self._senders:
+            self._connect(peer)
+        return self._senders[peer]
+
+    def senders(self) -> dict[int, Sender]:
+        """Those that have been opened, by peer."""
+        return self._senders.copy()
+
+    def report_broken(self, peer: int, error: OSError) -> None:
+        self._failures.lost_peer(f"a broken connection to {name_of(peer, self._options.workers)} ({error})")
+
+    def close(self) -> None:
+        """Have every thread end. The rank's waits must have been aborted, so that no new one can start."""
+        self.listener.close()
+        with self._lock:
+            for sender in self._senders.values():
+                sender.close()
+
+    def free(self) -> None:
+        self._senders.clear()
+
+    def _connect(self, peer: int) -> None:
+        options, contact = self._options, self.contacts[peer]
+        with self._lock:
+            self._waits.check_running()
+            if peer in self._senders:  # another lane got here first
+                return
+            self._senders[peer] = Sender(
+                destination=(contact.ip, contact.port),
+                answer=partial(self.listener.answer, peer),
+                tls=options.tls,
+                same_host=options.hosts[peer] == options.hosts[options.address],
+                now=self._now,
+                threads=self._threads,
+                on_broken=partial(self.report_broken, peer),
+            )
