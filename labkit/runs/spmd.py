@@ -58,7 +58,7 @@ def run_function(
     driver = Driver(Job(deployment, program, only_on=only_on), record, runtime, conclude)
     results.run = Run(record, deployment, None, driver)
     try:
-        while not driver.ended.wait(0.2):
+        while not driver.ended.wait(0.2):  # on Windows, Ctrl-C cannot interrupt an endless wait
             pass
     except KeyboardInterrupt:  # a function has no step at which to stop
         driver.abort()

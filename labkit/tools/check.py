@@ -1,10 +1,9 @@
 """Grading a user's allreduce on the virtual cluster."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,10 +18,17 @@ from labkit.errors import ConfigError, RunError, counted
 from labkit.runs.spmd import spmd
 
 _MOST_RANKS = 9
-_TIMED_RANKS, _TIMED_LENGTH = 8, 1 << 20
 _TIMEOUT = 10  # real seconds for a rank that loops without a call to `Comm`
 _MOST_MESSAGES = 20_000  # from one rank in one small case; more is taken for an endless loop
 _CLUSTER = VirtualCluster(network="10gbe", gpu="cpu")
+
+
+class _Case(NamedTuple):
+    ranks: int
+    length: int
+
+
+_TIMED = _Case(ranks=8, length=1 << 20)
 
 
 @dataclass(frozen=True)
@@ -53,39 +59,52 @@ def check(function: Algorithm) -> Check:
     if not callable(function):
         raise ConfigError(f"check takes a function of (comm, x); got {function!r:.80}.")
     name = getattr(function, "__name__", "The function")
-    cases = [*_cases(), (_TIMED_RANKS, _TIMED_LENGTH)]
+    cases = [*_cases(), _TIMED]
     try:
         results = spmd(
             partial(_try_all, function, cases), workers=_MOST_RANKS, cluster=_CLUSTER, timeout=_TIMEOUT
         )
     except RunError as error:
-        ranks, length = cases[int(error.run.metrics["value"].max())] if len(error.run.metrics) else cases[0]
-        case = f"{counted(ranks, 'rank')} and {counted(length, 'value')}"
-        reason = error.summary.partition(f"{_Wrong.__name__}: ")[2] or str(error)
-        return Check(False, f"{name} fails with {case}.\n{reason}")
-    columns = [_busiest([rank[which] for rank in results[:_TIMED_RANKS]]) for which in (0, 1)]
+        metrics = error.run.metrics  # each rank logs the number of every case that it starts
+        case = cases[int(metrics["value"].max()) if len(metrics) else 0]
+        _, _, complaint = error.summary.partition(f"{_Wrong.__name__}: ")
+        size = f"{counted(case.ranks, 'rank')} and {counted(case.length, 'value')}"
+        return Check(False, f"{name} fails with {size}.\n{complaint or error}")
+    yours, ring = (_busiest(costs) for costs in zip(*results[: _TIMED.ranks], strict=True))
+    megabytes = _TIMED.length * np.dtype("float32").itemsize / 1e6
     rows = [
         f"{name} is right in all {len(cases)} cases, with 1 to {_MOST_RANKS} ranks.",
-        f"Summing {_TIMED_LENGTH * 4 / 1e6:.1f} MB over {_TIMED_RANKS} ranks on a virtual 10 GbE network:",
+        f"Summing {megabytes:.1f} MB over {_TIMED.ranks} ranks on a virtual 10 GbE network:",
         f"{'':30}{'yours':>10}{'the ring':>10}",
-        f"{'messages from the busiest rank':30}" + "".join(f"{c.messages:>10}" for c in columns),
-        f"{'MB from the busiest rank':30}" + "".join(f"{c.bytes / 1e6:>10.2f}" for c in columns),
-        f"{'virtual time (ms)':30}" + "".join(f"{c.seconds * 1e3:>10.2f}" for c in columns),
+        f"{'messages from the busiest rank':30}{yours.messages:>10}{ring.messages:>10}",
+        f"{'MB from the busiest rank':30}{yours.bytes / 1e6:>10.2f}{ring.bytes / 1e6:>10.2f}",
+        f"{'virtual time (ms)':30}{yours.seconds * 1e3:>10.2f}{ring.seconds * 1e3:>10.2f}",
     ]
     return Check(True, "\n".join(rows))
 
 
-def _cases() -> Iterator[tuple[int, int]]:
-    """(ranks, length), plainest first: one that divides evenly, then odd, short and empty ones."""
-    for lengths in (lambda n: [4 * n], lambda n: [4 * n + 1, 101], lambda n: [n - 1, 1], lambda n: [0]):
-        for ranks in range(1, _MOST_RANKS + 1):
-            yield from (
-                (ranks, length) for length in dict.fromkeys(lengths(ranks)) if length or lengths(2) == [0]
-            )
+def _cases() -> list[_Case]:
+    """The plainest come first, so that the first to fail is the easiest to understand."""
+    sizes = range(1, _MOST_RANKS + 1)
+    even = [_Case(ranks, 4 * ranks) for ranks in sizes]
+    uneven = [_Case(ranks, length) for ranks in sizes for length in (4 * ranks + 1, 101)]
+    short = [_Case(ranks, length) for ranks in sizes for length in (ranks - 1, 1) if length > 0]
+    empty = [_Case(ranks, 0) for ranks in sizes]
+    return list(dict.fromkeys([*even, *uneven, *short, *empty]))  # each once
 
 
-def _busiest(costs: list[Costs]) -> Costs:
-    return Costs(*map(max, zip(*map(dataclasses.astuple, costs), strict=True)))
+def _busiest(costs: Sequence[Costs]) -> Costs:
+    return Costs(
+        messages=max(each.messages for each in costs),
+        bytes=max(each.bytes for each in costs),
+        seconds=max(each.seconds for each in costs),
+    )
+
+
+class _Sent(NamedTuple):
+    to: int
+    nbytes: int
+    handle: Handle
 
 
 class _Wrong(Exception):
@@ -95,11 +114,11 @@ class _Wrong(Exception):
 class _Counting(Channel):
     """Point-to-point calls only, counted."""
 
-    sent: list[tuple[int, int, Handle]]  # to whom, how many bytes, and whether it has been received
+    sent: list[_Sent]
 
     def isend(self, x: Array, to: int, meta: Any = None, priority: float = 0) -> Handle:
         handle = super().isend(x, to, meta, priority)
-        self.sent.append((to, x.nbytes, handle))
+        self.sent.append(_Sent(to, x.nbytes, handle))
         if len(self.sent) > _MOST_MESSAGES:
             raise _Wrong(f"Rank {self.rank} has sent {_MOST_MESSAGES} messages, and is still going.")
         return handle
@@ -115,36 +134,37 @@ class _Counting(Channel):
         raise AttributeError(f"comm has no {name!r}")
 
 
-def _try_all(function: Algorithm, cases: list[tuple[int, int]], comm: Comm) -> list[Costs | None]:
-    """One simulation runs every case, each on a group of the first ranks. The last is the ring's too."""
-    costs = []
-    for number, (ranks, length) in enumerate(cases):
+def _try_all(function: Algorithm, cases: list[_Case], comm: Comm) -> tuple[Costs | None, Costs | None]:
+    """One simulation runs every case. Return the function's costs in the last one, and the ring's."""
+    for number, case in enumerate(cases):
         comm.log("case", number)
-        costs.append(_try(function, comm, ranks, length, f"case {number}"))
-    return [costs[-1], _try(ring_allreduce, comm, *cases[-1], "ring")]
+        costs = _try(function, comm, case, f"case {number}")
+    return costs, _try(ring_allreduce, comm, cases[-1], "ring")
 
 
-def _try(
-    function: Callable[[Any, Array], Any], comm: Comm, ranks: int, length: int, tag: str
-) -> Costs | None:
-    if comm.rank >= ranks:
+def _try(function: Algorithm, comm: Comm, case: _Case, space: str) -> Costs | None:
+    """Run one case on the first ranks. The others only join in its two barriers."""
+    if comm.rank >= case.ranks:
         comm.barrier()
         comm.barrier()
         return None
-    channel = _Counting(context_of(comm), Group(workers=range(ranks), space=tag))
+    channel = _Counting(context_of(comm), Group(workers=range(case.ranks), space=space))
     channel.sent = []
     # Whole numbers, so that any order of summing gives exactly the same.
-    inputs = np.random.default_rng([ranks, length]).integers(1, 100, (ranks, length)).astype("float32")
-    x, start = inputs[comm.rank].copy(), comm.time()
+    random = np.random.default_rng([case.ranks, case.length])
+    inputs = random.integers(1, 100, (case.ranks, case.length)).astype("float32")
+    x = inputs[comm.rank].copy()
+    start = comm.time()
     returned = function(channel, x)
     seconds = comm.time() - start
     _judge(comm.rank, x, inputs, returned)
     x[...] = np.nan  # the caller owns it again, so a rank that is still reading it will be wrong
     comm.barrier()
-    if unread := [to for to, _, handle in channel.sent if not handle.done]:
-        raise _Wrong(f"Rank {comm.rank} sends rank {unread[0]} a message that is never received.")
+    for sent in channel.sent:
+        if not sent.handle.done:
+            raise _Wrong(f"Rank {comm.rank} sends rank {sent.to} a message that is never received.")
     comm.barrier()
-    return Costs(len(channel.sent), sum(nbytes for _, nbytes, _ in channel.sent), seconds)
+    return Costs(len(channel.sent), sum(sent.nbytes for sent in channel.sent), seconds)
 
 
 def _judge(rank: int, x: Array, inputs: Array, returned: Any) -> None:

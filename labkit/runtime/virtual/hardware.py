@@ -49,14 +49,16 @@ def _time(given: str | None, preset: float) -> float:
 
 def hosts_of(cluster: VirtualCluster, deployment: Deployment) -> list[int]:
     """The host of each address. Workers fill hosts in order; servers get the spare ones, then share."""
-    slots = deployment.rank_order or range(deployment.workers)
     used = math.ceil(deployment.workers / cluster.gpus_per_host)
     spare = deployment.servers if cluster.hosts is None else cluster.hosts - used
-    if spare < (deployment.servers if deployment.colocate is False else 0):
-        needed = used + (deployment.servers if deployment.colocate is False else 0)
+    spare_needed = deployment.servers if deployment.colocate is False else 0
+    if spare < spare_needed:
         raise ConfigError(
-            f"This run needs {needed} hosts, and the virtual cluster has hosts={cluster.hosts}."
+            f"This run needs {used + spare_needed} hosts, and the virtual cluster has hosts={cluster.hosts}."
         )
+    slots = deployment.rank_order or range(deployment.workers)
+    workers = [slot // cluster.gpus_per_host for slot in slots]
     apart = 0 if deployment.colocate is True else min(spare, deployment.servers)
-    servers = [*range(used, used + apart), *(server % used for server in range(deployment.servers - apart))]
-    return [slot // cluster.gpus_per_host for slot in slots] + servers
+    servers_apart = [used + server for server in range(apart)]
+    colocated_servers = [server % used for server in range(deployment.servers - apart)]
+    return workers + servers_apart + colocated_servers

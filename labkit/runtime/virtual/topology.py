@@ -35,8 +35,15 @@ class _Host:
         self.from_gpus, self.to_gpus = Pipe(hardware.staging_bandwidth), Pipe(hardware.staging_bandwidth)
         self.bus = Pipe(hardware.bus_bandwidth)
 
+    def pipe_within(self, from_gpu: bool, to_gpu: bool) -> Pipe:
+        if from_gpu == to_gpu:
+            return self.bus
+        return self.from_gpus if from_gpu else self.to_gpus
+
 
 class _Leg:
+    """One stretch of the way between two ranks. It calls `then` with each transfer that has passed it."""
+
     def __init__(
         self,
         topology: "Topology",
@@ -55,7 +62,7 @@ class _Leg:
         self._busy = False
 
     def enter(self, transfer: _Transfer) -> None:
-        if self._unfairness and not self._busy:  # a connection keeps its luck until it next falls idle
+        if self._unfairness and not self._busy:  # a connection keeps its share until it next falls idle
             # As in TCP, one that finds the way taken starts behind. Two shares' logs differ by this much:
             gap = abs(self._topology.random.gauss(0, self._unfairness * math.sqrt(2)))
             self._weight = math.exp(-gap) if any(pipe.flows for pipe in self._pipes) else 1.0
@@ -112,8 +119,7 @@ class Topology:
         if source == to:
             return _deliver
         if here is there:
-            pipe = here.bus if from_gpu == to_gpu else here.from_gpus if from_gpu else here.to_gpus
-            return _Leg(self, (pipe,), _deliver).enter
+            return _Leg(self, (here.pipe_within(from_gpu, to_gpu),), _deliver).enter
         route: Callable[[_Transfer], None] = _deliver
         if to_gpu and not hardware.rdma:
             route = _Leg(self, (there.to_gpus,), route).enter
