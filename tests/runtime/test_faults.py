@@ -11,7 +11,7 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_clean, distance, is_alive, more_steps, process_of, python, until
+from helpers import ROOT, assert_clean, distance, is_alive, more_steps, process_of, python, until
 
 import labkit
 from labkit.comm.channel import context_of
@@ -150,7 +150,8 @@ except labkit.ConfigError as error:
     print(error)
 print(labkit.launch(max_seconds=100).path)  # and left running
 """
-    with python(script, tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}) as caller:
+    import_path = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
+    with python(script, tmp_path, env=os.environ | {"PYTHONPATH": import_path}) as caller:
         summary, path, refusal, unfinished = caller.stdout.read().splitlines()
     assert caller.returncode == 0
     assert "finished" in summary
