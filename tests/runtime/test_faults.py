@@ -11,10 +11,10 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_clean, distance, is_alive, more_steps, process_of, python, until
+from helpers import ROOT, assert_clean, distance, is_alive, more_steps, process_of, python, until
 
 import labkit
-from labkit.comm.channel import endpoint_of
+from labkit.comm.channel import context_of
 from labkit.runtime.dask.embedded import embedded
 
 
@@ -52,7 +52,7 @@ def test_a_dask_worker_killed_mid_step(kvstore, role, rank):
 
 def test_strangers_and_malformed_frames_are_dropped_while_the_run_goes_on():
     def main(comm):
-        endpoint, hung_up = endpoint_of(comm), []
+        endpoint, hung_up = context_of(comm).endpoint, []
         target = endpoint.contacts[1]
 
         def frame(*fields, payload=b""):
@@ -73,7 +73,7 @@ def test_strangers_and_malformed_frames_are_dropped_while_the_run_goes_on():
             with socket.create_connection((target.ip, target.port), 10) as connection:
                 challenge = connection.recv(16)
                 connection.sendall(
-                    (endpoint.listener.answer(1, challenge) if knows_secret else b"") + content
+                    (endpoint.connections.listener.answer(1, challenge) if knows_secret else b"") + content
                 )
                 try:
                     hung_up.append(connection.recv(1) == b"")
@@ -150,7 +150,8 @@ except labkit.ConfigError as error:
     print(error)
 print(labkit.launch(max_seconds=100).path)  # and left running
 """
-    with python(script, tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}) as caller:
+    import_path = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
+    with python(script, tmp_path, env=os.environ | {"PYTHONPATH": import_path}) as caller:
         summary, path, refusal, unfinished = caller.stdout.read().splitlines()
     assert caller.returncode == 0
     assert "finished" in summary
@@ -175,14 +176,14 @@ def test_two_runs_at_once_grow_the_embedded_cluster():
 def test_a_rank_killed_at_an_awkward_moment(role, rank, moment):
     def sabotage(comm):
         """Have this process die at its part in the third checkpoint."""
-        from labkit.kvstore import client, server
+        from labkit.kvstore.served import ServerStore
+        from labkit.kvstore.server import Server
 
-        owner, name = (client.ServerStore, "own_state") if role == "worker" else (server._Server, "_answer")
+        owner, name = (ServerStore, "own_state") if role == "worker" else (Server, "_answer_state")
         original = getattr(owner, name)
 
         def deadly(self, *args):
-            asked = role == "worker" or args[1].meta["do"] == "state"
-            if asked and labkit.comm.work.current_lane().step >= 150:
+            if labkit.comm.work.current_lane().step >= 150:
                 psutil.Process().kill()
             return original(self, *args)
 
