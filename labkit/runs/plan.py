@@ -1,7 +1,7 @@
 """Checks a training run's settings against each other, in the caller, before anything starts."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -20,19 +20,13 @@ from labkit.runs.choices import choices_of
 from labkit.runs.models import blueprint_of
 from labkit.runs.profile import Profile
 from labkit.runs.resume import LIMITS, EarlierRun
+from labkit.runtime.job import LeastMemory
 from labkit.runtime.runtime import Runtime
 from labkit.training.resuming import Resumption
 
 _EPOCHS = 20
 _PROFILE_STEPS = 10
 _SLOT_BYTES = 4  # an optimizer's state is float32, whatever the model's dtype
-
-
-class LeastMemory(NamedTuple):
-    """Bytes of weights, gradients and the optimizer's state. Activations and buffers come on top."""
-
-    worker: float
-    server: float
 
 
 @dataclass

@@ -1,13 +1,20 @@
 """What a runtime is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from labkit.comm.comm import Comm
 from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError
 from labkit.runtime.pickling import pickle_with_users_code
+
+
+class LeastMemory(NamedTuple):
+    """Bytes of weights, gradients and the optimizer's state. Activations and buffers come on top."""
+
+    worker: float = 0
+    server: float = 0
 
 
 @dataclass
@@ -17,7 +24,7 @@ class Job:
     data: bytes | None = None  # from `pack`; its contents are handed to every worker
     data_token: str = ""  # equal for equal data, so that a cluster need not be sent it twice
     pace: float | None = None  # on the virtual clock, the most steps to play in a real second
-    memory: tuple[float, float] = (0, 0)  # the least bytes that a worker needs, and a server
+    memory: LeastMemory = field(default_factory=LeastMemory)
     only_on: tuple[str, ...] = ()  # the Dask workers to choose from, if not all
 
 

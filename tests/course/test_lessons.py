@@ -8,10 +8,10 @@ from labkit.course.mysteries import _fault
 
 def test_a_mysterys_times_give_the_answer_and_its_index_does_not():
     indexes, causes = [], set()
-    for seed in {str(_fault(seed)[2]): seed for seed in range(100)}.values():  # one for each answer
+    for seed in {str(_fault(seed).answer): seed for seed in range(100)}.values():  # one for each answer
         run = labkit.mystery(seed)
         diagnosis = run.diagnose()
-        assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed)[2]
+        assert (diagnosis.bottleneck, diagnosis.rank) == _fault(seed).answer
         causes.add(diagnosis.bottleneck)
         index = json.loads((run.path / "run.json").read_text())
         assert {file.name for file in run.path.iterdir()} == {"run.json", *index["parts"]}
