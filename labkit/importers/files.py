@@ -1,7 +1,6 @@
 """A file's text, however it was packed, encoded or cut off."""
 
 import gzip
-import json
 import re
 import zlib
 from io import BufferedIOBase
@@ -9,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from labkit.errors import DataError
+from labkit.text import stream_decoder
 
 MAX_BYTES = 10**9  # of one file, unpacked
 MAX_RANKS = 100_000
-_CHUNK = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+_READ_BYTES = 1 << 16
+_SAMPLE_BYTES = 256  # enough to tell text from a binary file
 
 
 class NothingToRead(DataError):
@@ -27,43 +29,55 @@ class NothingToRead(DataError):
         return f"{self.path} {self.reason}."
 
 
-class Text(NamedTuple):
+class TextFile(NamedTuple):
     path: Path
-    text: str
+    utf8: bytearray  # its text. A `str` could only be built as a second copy, and ijson reads UTF-8
     cut_off: bool  # as far as gzip can tell
 
 
-def read_text(path: Path) -> Text:
+def read_text(path: Path) -> TextFile:
     try:
         with path.open("rb") as file:
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            return _read(path, gzip.GzipFile(fileobj=file) if packed else file)
+            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
+            return _read(path, gzip.GzipFile(fileobj=file) if is_packed else file)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def _read(path: Path, stream: BufferedIOBase) -> Text:
-    data, cut_off = bytearray(), False
+def _read(path: Path, stream: BufferedIOBase) -> TextFile:
+    utf8 = bytearray()
+    size = 0
+    cut_off = False
     try:
-        while chunk := stream.read1(_CHUNK):
-            if not data and "\0" in _decode(chunk[:256]).rstrip("\0"):
-                raise NothingToRead(path, "is not text")  # so a checkpoint beside the traces costs nothing
-            data += chunk
-            if len(data) > MAX_BYTES:
+        piece = stream.read1(_READ_BYTES)
+        if not _is_text(piece[:_SAMPLE_BYTES]):
+            raise NothingToRead(path, "is not text")  # so a checkpoint beside the traces costs nothing
+        decoder = stream_decoder(piece)
+        while piece:
+            size += len(piece)
+            if size > MAX_BYTES:
                 raise DataError(
                     f"{path} holds more than {MAX_BYTES / 1e6:,g} MB unpacked, the most that labkit reads "
                     "from one file. Profile fewer steps, or split the log."
                 )
+            utf8 += decoder.decode(piece).encode()
+            piece = stream.read1(_READ_BYTES)
     except EOFError:
         cut_off = True
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(f"{path} is damaged gzip, after {len(data):,} unpacked bytes: {error}.") from None
-    return Text(path, _decode(data).rstrip("\0"), cut_off)  # a crash can leave a file padded with zeros
+        raise DataError(f"{path} is damaged gzip, after {size:,} unpacked bytes: {error}.") from None
+    strip_end(utf8, b"\0")  # a crash can leave a file padded with zeros
+    return TextFile(path, utf8, cut_off)
 
 
-def _decode(data: bytes | bytearray) -> str:
-    """Both formats start in ASCII, so JSON's rule tells UTF-8, -16 and -32 apart, with or without a BOM."""
-    return data.decode(json.detect_encoding(data), errors="replace")
+def _is_text(start: bytes) -> bool:
+    return "\0" not in stream_decoder(start).decode(start).rstrip("\0")
+
+
+def strip_end(text: bytearray, unwanted: bytes) -> None:
+    """Like `rstrip`, but in place, because a trace is too large to copy."""
+    while text and text[-1] in unwanted:
+        text[-_READ_BYTES:] = text[-_READ_BYTES:].rstrip(unwanted)
 
 
 def rank_in_name(path: Path) -> int | None:

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from labkit.errors import DataError
-from labkit.importers.files import NothingToRead, Text
-from labkit.importers.job import listed
+from labkit.importers.files import NothingToRead, TextFile
+from labkit.importers.imported import listed
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf)"
 _METRIC = re.compile(rf"([\w-]+)=({_NUMBER})(?!,\d)", re.IGNORECASE)
@@ -49,9 +49,9 @@ class Log:
     limits: list[str] = field(default_factory=list)
 
 
-def read_log(file: Text) -> Log:
+def read_log(file: TextFile) -> Log:
     log = Log(file.path)
-    lines = re.split(r"\r*\n|\r", _COLOUR.sub("", file.text))
+    lines = re.split(r"\r*\n|\r", _COLOUR.sub("", file.utf8.decode()))
     if file.cut_off or _CUT_VALUE.search(lines[-1][-20:]):
         log.limits.append(f"{file.path.name} is cut off at line {len(lines)}; the lines before it were read.")
         lines.pop()
@@ -73,7 +73,7 @@ def read_log(file: Text) -> Log:
         )
     if not log.readings:
         other = "is not a PyTorch trace, an MXNet profile or a log with 'Speed: x samples/sec' lines"
-        raise NothingToRead(file.path, other if file.text.strip() else "is empty")
+        raise NothingToRead(file.path, other if file.utf8.strip() else "is empty")
     if garbled:
         where = f"line{'s' * (len(garbled) > 1)} {listed(garbled)}"
         log.limits.append(f"{file.path.name} has no usable figure on {where}.")

@@ -9,8 +9,8 @@ from bisect import bisect_left
 
 from labkit.importers.chrome import Slice, Trace
 from labkit.importers.files import NothingToRead, rank_in_name
-from labkit.importers.intervals import Span, overlay, union
-from labkit.importers.job import Step, Transfer, Worker, commonest
+from labkit.importers.imported import RankSteps, Step, Transfer, commonest
+from labkit.importers.intervals import Interval, overlay, union
 
 SOURCE = "MXNet profiler"
 
@@ -27,7 +27,7 @@ def wrote(trace: Trace) -> bool:
     return any(piece.category == "operator" for piece in trace.slices)
 
 
-def read_worker(trace: Trace) -> Worker:
+def read_worker(trace: Trace) -> RankSteps:
     operators = [p for p in trace.slices if p.category == "operator" and not p.name.startswith(_BOOKKEEPING)]
     transfers = [_transfer(piece) for piece in operators if piece.name.startswith("KVStoreDist")]
     operators = [piece for piece in operators if not piece.name.startswith("KVStoreDist")]
@@ -45,7 +45,9 @@ def read_worker(trace: Trace) -> Worker:
         step.comm = transfers[bisect_left(transfers, (step.start,)) : bisect_left(transfers, (end,))]
         others = operators[bisect_left(operators, (step.start,)) : bisect_left(operators, (end,))]
         lane = overlay(
-            [] if trace.cut_off else [Span(step.start, end, "data")],  # a lost transfer would look like data
+            []
+            if trace.cut_off
+            else [Interval(step.start, end, "data")],  # a lost transfer would look like data
             union(step.comm, "wait"),
             union((piece for piece in others if piece.name.startswith(("Copy", "KVStore"))), "copy"),
             _updates(others),
@@ -62,10 +64,10 @@ def read_worker(trace: Trace) -> Worker:
     limits = list(_LIMITS)
     if len(set(devices)) > 1:
         limits.append("Of a worker with several devices, the passes of only one are shown.")
-    return Worker(trace.path, rank_in_name(trace.path), steps, limits=limits)
+    return RankSteps(trace.path, rank_in_name(trace.path), steps, limits=limits)
 
 
-def _find_passes(operators: list[Slice]) -> list[tuple[Span, Span | None]]:
+def _find_passes(operators: list[Slice]) -> list[tuple[Interval, Interval | None]]:
     """Each forward pass of one device, with its backward pass if the profile lasted that long."""
     parts = {
         name: re.findall(r"\w+", name) for name in {piece.name for piece in operators}
@@ -73,19 +75,19 @@ def _find_passes(operators: list[Slice]) -> list[tuple[Span, Span | None]]:
     derived = {part.removeprefix("_backward_") for p in parts.values() for part in p if "_backward_" in part}
     # Layers have capitals. Plain operators, such as `sum`, also serve metrics after the backward pass.
     layers = {name for name in derived if name[:1].isupper()} or derived
-    passes: list[tuple[Span, Span | None]] = []
+    passes: list[tuple[Interval, Interval | None]] = []
     for piece in operators:
         forward, backward = passes[-1] if passes else (None, None)
         if "_backward" in piece.name:
             if forward:
                 start, end = (backward.start, backward.end) if backward else (piece.start, piece.end)
-                passes[-1] = forward._replace(end=start), Span(start, max(end, piece.end), "backward")
+                passes[-1] = forward._replace(end=start), Interval(start, max(end, piece.end), "backward")
         elif (backward or not forward) and layers.intersection(parts[piece.name]):
-            passes.append((Span(piece.start, piece.end, "forward"), None))
+            passes.append((Interval(piece.start, piece.end, "forward"), None))
     return passes
 
 
-def _updates(operators: list[Slice]) -> list[Span]:
+def _updates(operators: list[Slice]) -> list[Interval]:
     return union((piece for piece in operators if "_update" in piece.name), "update")
 
 

@@ -4,43 +4,43 @@ from itertools import count
 from statistics import median
 
 from labkit.errors import DataError
-from labkit.importers.job import Job, Worker, commonest, listed
+from labkit.importers.imported import ImportedRun, RankSteps, commonest, listed
 
 
-def join_ranks(source: str, found: list[Worker]) -> Job:
-    job = Job(source, {}, [])
+def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
+    run = ImportedRun(source, {}, [])
     if len(sizes := {worker.world_size: worker.path for worker in found if worker.world_size}) > 1:
         jobs = listed(f"{path} has {size} ranks" for size, path in sizes.items())
         raise DataError(f"These traces come from different jobs: {jobs}. Give each job its own folder.")
     repeats = []
     for worker in found:
-        if worker.rank is not None and job.workers.setdefault(worker.rank, worker) is not worker:
+        if worker.rank is not None and run.workers.setdefault(worker.rank, worker) is not worker:
             repeats.append(worker.path.name)
     if repeats:
-        job.limits.append(f"Only the first trace of each rank was read. Skipped: {listed(repeats)}.")
-    free = (rank for rank in count() if rank not in job.workers)
+        run.limits.append(f"Only the first trace of each rank was read. Skipped: {listed(repeats)}.")
+    free = (rank for rank in count() if rank not in run.workers)
     guessed = []
     for worker in found:
         if worker.rank is None:
-            job.workers[rank := next(free)] = worker
+            run.workers[rank := next(free)] = worker
             guessed.append(f"{worker.path.name} is taken as rank {rank}")
     if guessed:
-        job.limits.append(f"With no rank in the file or its name, {listed(guessed)}.")
-    job.batch_size = commonest(step.samples for worker in job.workers.values() for step in worker.steps)
-    if job.batch_size:
-        job.limits.append(
-            f"The batch size, {job.batch_size}, is the leading size of the first layer's input."
+        run.limits.append(f"With no rank in the file or its name, {listed(guessed)}.")
+    run.batch_size = commonest(step.samples for worker in run.workers.values() for step in worker.steps)
+    if run.batch_size:
+        run.limits.append(
+            f"The batch size, {run.batch_size}, is the leading size of the first layer's input."
         )
-    job.limits.append("A trace has no loss, learning rate or staleness.")
-    _set_clocks(job)
-    return job
+    run.limits.append("A trace has no loss, learning rate or staleness.")
+    _set_clocks(run)
+    return run
 
 
-def _set_clocks(job: Job) -> None:
+def _set_clocks(run: ImportedRun) -> None:
     """Move each host's clock to that of the lowest rank's."""
-    first = job.workers[min(job.workers)]
+    first = run.workers[min(run.workers)]
     sums = _allreduce_ends(first)
-    for rank, worker in sorted(job.workers.items()):
+    for rank, worker in sorted(run.workers.items()):
         ahead = (worker.origin_ns - first.origin_ns) / 1e3
         start, end = worker.steps[0].start + ahead, worker.steps[-1].end + ahead
         apart = start > first.steps[-1].end or end < first.steps[0].start
@@ -48,14 +48,14 @@ def _set_clocks(job: Job) -> None:
         lags = [time + ahead - sums[step] for step, time in _allreduce_ends(worker).items() if step in sums]
         if lags and (apart or worker.host != first.host):
             worker.origin_ns -= round(median(lags) * 1e3)
-            job.limits.append("The hosts' clocks were matched by the ends of their allreduces.")
+            run.limits.append("The hosts' clocks were matched by the ends of their allreduces.")
         elif apart:
             worker.origin_ns -= round((start - first.steps[0].start) * 1e3)
-            job.limits.append(
-                f"Rank {rank}'s trace shares no time with rank {min(job.workers)}'s, so it was moved to "
+            run.limits.append(
+                f"Rank {rank}'s trace shares no time with rank {min(run.workers)}'s, so it was moved to "
                 "start with it. Its clock is off, or it was profiled at another time."
             )
 
 
-def _allreduce_ends(worker: Worker) -> dict[int, float]:
+def _allreduce_ends(worker: RankSteps) -> dict[int, float]:
     return {step.number: part.end for step in worker.steps for part in step.comm if part.phase == "allreduce"}

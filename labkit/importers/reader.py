@@ -8,7 +8,7 @@ from labkit.errors import DataError, counted
 from labkit.importers import mxnet, pytorch
 from labkit.importers.chrome import is_trace, read_trace
 from labkit.importers.files import NothingToRead, read_text
-from labkit.importers.job import Job, Worker, listed, to_record
+from labkit.importers.imported import ImportedRun, RankSteps, listed, to_record
 from labkit.importers.log_lines import Log, read_log
 from labkit.importers.ranks import join_ranks
 from labkit.importers.speedometer import join_logs
@@ -21,7 +21,7 @@ def read_outside(path: Path) -> Record:
 
     The record's `info.limits` say what the files cannot tell. Anything else raises `DataError`.
     """
-    traces: dict[str, list[Worker]] = defaultdict(list)  # by the profiler that wrote them
+    traces: dict[str, list[RankSteps]] = defaultdict(list)  # by the profiler that wrote them
     logs: list[Log] = []
     skipped: dict[str, list[str]] = defaultdict(list)  # by the reason
     for file in _files(path):
@@ -48,9 +48,9 @@ def read_outside(path: Path) -> Record:
         if inside := min(indexes_under(path), default=None):
             notes = [f"It holds saved runs; name one, such as {inside.parent}."]
         raise DataError(" ".join([problem, *notes]))
-    job = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
-    job.limits += notes
-    return to_record(job, _name(path))
+    run = _with_logs(join_ranks(*traces.popitem()), logs) if traces else join_logs(logs)
+    run.limits += notes
+    return to_record(run, _name(path))
 
 
 def _files(path: Path) -> list[Path]:
@@ -64,10 +64,10 @@ def _files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(24), file.name))
 
 
-def _read_file(path: Path) -> Log | tuple[str, Worker]:
+def _read_file(path: Path) -> Log | tuple[str, RankSteps]:
     """A trace is boiled down to its steps before the next is opened, so only the largest must fit memory."""
     file = read_text(path)
-    if not is_trace(file.text):
+    if not is_trace(file):
         return read_log(file)
     trace = read_trace(file, pytorch.WITH_ARGS)
     del file
@@ -85,29 +85,29 @@ def _read_file(path: Path) -> Log | tuple[str, Worker]:
     return source, worker
 
 
-def _with_logs(job: Job, logs: list[Log]) -> Job:
+def _with_logs(run: ImportedRun, logs: list[Log]) -> ImportedRun:
     """Traces give the steps. A log beside them adds the epochs, and perhaps the batch size."""
     if logs:
         names = listed(log.path.name for log in logs)
         try:
             logged = join_logs(logs)
         except DataError:
-            job.limits.append(f"Skipped {names}: they seem to be logs of different jobs.")
+            run.limits.append(f"Skipped {names}: they seem to be logs of different jobs.")
         else:
-            job.epochs = logged.epochs
-            job.limits += [limit for log in logs for limit in log.limits]
+            run.epochs = logged.epochs
+            run.limits += [limit for log in logs for limit in log.limits]
             if logged.epochs:
-                job.limits.append(f"Epochs come from {names}, and their times count from the log's start.")
-            if logged.batch_size and not job.batch_size:
-                job.batch_size = logged.batch_size
-                job.limits.append(f"The batch size, {job.batch_size}, is worked out from {names}.")
-            for worker in job.workers.values():
+                run.limits.append(f"Epochs come from {names}, and their times count from the log's start.")
+            if logged.batch_size and not run.batch_size:
+                run.batch_size = logged.batch_size
+                run.limits.append(f"The batch size, {run.batch_size}, is worked out from {names}.")
+            for worker in run.workers.values():
                 worker.world_size = worker.world_size or max(logged.workers) + 1
-    if not any(worker.world_size for worker in job.workers.values()):
-        job.limits.append("The files do not give the number of workers, so higher ranks may be missing.")
-    if not job.batch_size:
-        job.limits.append("The batch size is unknown and taken as 1, so samples/s means steps/s.")
-    return job
+    if not any(worker.world_size for worker in run.workers.values()):
+        run.limits.append("The files do not give the number of workers, so higher ranks may be missing.")
+    if not run.batch_size:
+        run.limits.append("The batch size is unknown and taken as 1, so samples/s means steps/s.")
+    return run
 
 
 def _name(path: Path) -> str:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from labkit.errors import DataError
 from labkit.importers.files import rank_in_name
-from labkit.importers.job import Epoch, Job, Step, Worker, commonest
+from labkit.importers.imported import Epoch, ImportedRun, RankSteps, Step, commonest
 from labkit.importers.log_lines import Log, Reading
 
 SOURCE = "Speedometer log"
@@ -20,44 +20,44 @@ _LOSSES = ("loss", "cross-entropy", "nll-loss", "ce")
 _Stretch = tuple[Reading, int]  # a reading, and the number of batches that it covers
 
 
-def join_logs(logs: list[Log]) -> Job:
-    job = Job(SOURCE, {}, [limit for log in logs for limit in log.limits])
+def join_logs(logs: list[Log]) -> ImportedRun:
+    run = ImportedRun(SOURCE, {}, [limit for log in logs for limit in log.limits])
     lines: dict[int, list[Reading]] = {}
     for log in logs:
-        for rank, readings in _by_rank(log, job).items():
+        for rank, readings in _by_rank(log, run).items():
             if rank in lines:
                 raise DataError(
-                    f"{job.workers[rank].path} and {log.path} seem to be logs of different jobs: pick one. "
+                    f"{run.workers[rank].path} and {log.path} seem to be logs of different jobs: pick one. "
                     "If each is one worker's, name them rank0.log, rank1.log and so on."
                 )
-            lines[rank], job.workers[rank] = readings, Worker(log.path, rank, [])
+            lines[rank], run.workers[rank] = readings, RankSteps(log.path, rank, [])
     stretches = {rank: _stretches(readings) for rank, readings in lines.items()}
-    job.batch_size = _batch_size(stretches.values())
+    run.batch_size = _batch_size(stretches.values())
     places = sorted({(line.epoch, line.batch) for readings in lines.values() for line in readings})
     numbers = {place: number for number, place in enumerate(places)}
-    for rank, worker in job.workers.items():
+    for rank, worker in run.workers.items():
         time = 0.0
         for line, batches in stretches[rank]:
-            samples = min(batches * (job.batch_size or 1), 2**31 - 1)
+            samples = min(batches * (run.batch_size or 1), 2**31 - 1)
             start, time = time, time + samples / line.speed * 1e6
             number, lr = numbers[line.epoch, line.batch], line.metrics.get("lr", math.nan)
             worker.steps.append(Step(number, start, time, samples, line.epoch, _loss(line.metrics), lr))
-    job.epochs = _epochs(logs, job)
-    job.limits += [
+    run.epochs = _epochs(logs, run)
+    run.limits += [
         "A log gives speeds only: it cannot tell computing from loading data or waiting.",
         "Each step stands for all the batches of one Speed line, and time runs only during those.",
-        f"The batch size, {job.batch_size}, is worked out from the speeds and the time stamps."
-        if job.batch_size
+        f"The batch size, {run.batch_size}, is worked out from the speeds and the time stamps."
+        if run.batch_size
         else "The batch size is unknown and taken as 1: speeds are right, but times are too short.",
     ]
-    return job
+    return run
 
 
-def _by_rank(log: Log, job: Job) -> dict[int, list[Reading]]:
+def _by_rank(log: Log, run: ImportedRun) -> dict[int, list[Reading]]:
     """Each worker's readings in order. Lines without ranks are dealt out in the order they were printed."""
     ranked = [line for line in log.readings if line.rank is not None]
     if ranked and len(ranked) < len(log.readings):
-        job.limits.append(f"Speed lines without a rank were left out of {log.path.name}, as others have one.")
+        run.limits.append(f"Speed lines without a rank were left out of {log.path.name}, as others have one.")
     seen: Counter[tuple[int, int]] = Counter()
     ranks: dict[int, dict[tuple[int, int], Reading]] = defaultdict(dict)
     for line in ranked or log.readings:
@@ -65,13 +65,13 @@ def _by_rank(log: Log, job: Job) -> dict[int, list[Reading]]:
         rank = seen[place] if line.rank is None else line.rank
         seen[place] += 1
         if place in ranks[rank]:
-            job.limits.append(f"{log.path.name} repeats batches, as after a restart; the last lines count.")
+            run.limits.append(f"{log.path.name} repeats batches, as after a restart; the last lines count.")
         ranks[rank][place] = line
     if not ranked and len(ranks) == 1 and (named := rank_in_name(log.path)) is not None:
         ranks = {named: ranks[0]}
     elif not ranked:
-        job.data = {"ranks_known": False}
-        job.limits.append(
+        run.data = {"ranks_known": False}
+        run.limits.append(
             f"The lines carry no ranks, so workers cannot be told apart. Their number, {len(ranks)}, is how "
             "often a batch is reported."
         )
@@ -111,14 +111,14 @@ def _batch_size(workers: Iterable[list[_Stretch]]) -> int | None:
     return size if 1 <= (size := round(seconds / per_sample)) < 2**31 else None
 
 
-def _epochs(logs: list[Log], job: Job) -> list[Epoch]:
+def _epochs(logs: list[Log], run: ImportedRun) -> list[Epoch]:
     """The training loss and the validation scores, as means over the workers that report them."""
     scores: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for epoch, stage, metrics in (score for log in logs for score in log.scores):
         for name, value in metrics.items():
             scores[epoch, stage][name].append(value)
     ends: dict[int, float] = defaultdict(float)
-    for step in (step for worker in job.workers.values() for step in worker.steps):
+    for step in (step for worker in run.workers.values() for step in worker.steps):
         ends[step.epoch] = max(ends[step.epoch], step.end / 1e6)
     rows, time = [], 0.0
     for epoch in sorted({epoch for epoch, _ in scores} | ends.keys()):

@@ -1,0 +1,27 @@
+"""Turning the bytes of a user's file into text."""
+
+import codecs
+import json
+
+
+def decode(content: bytes) -> str:
+    """The text of a whole file: as its byte order mark says, or else UTF-8, or else Western Windows text.
+
+    The encodings are tried in order, and not guessed from statistics, which garble short files.
+
+    >>> decode("né".encode("utf-16")), decode("né".encode("utf-8")), decode("né".encode("cp1252"))
+    ('né', 'né', 'né')
+    """
+    from bs4 import UnicodeDammit  # slow to import, and most runs read no text
+
+    # Excel writes cp1252. It lacks five bytes, and latin-1, which has them all, ends the search.
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+
+
+def stream_decoder(start: bytes) -> codecs.IncrementalDecoder:
+    """A decoder for a trace or a log that begins with `start`, and is too large to decode at once.
+
+    Both begin in ASCII, so JSON's rule tells UTF-8, UTF-16 and UTF-32 apart. A damaged byte spoils only its
+    own character.
+    """
+    return codecs.getincrementaldecoder(json.detect_encoding(start))(errors="replace")
