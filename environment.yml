@@ -5,16 +5,22 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - beautifulsoup4>=4.13
+  - clevercsv>=0.8
   - cloudpickle>=3
   - distributed>=2026.7
   - greenlet>=3.1
+  - ijson>=3.6
   - ipywidgets>=8.1
+  - jinja2>=3.1
   - jupyterlab>=4.4
   - matplotlib-base>=3.10
+  - ml_dtypes>=0.5
   - msgpack-python>=1.1
   - numpy>=2.1
   - pandas>=2.2
   - pillow>=11
+  - pooch>=1.8
   - psutil>=6
   - pydantic>=2.10
   - safetensors>=0.5

@@ -10,8 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import ConfigError, DataError, RunError
+from labkit.text import decode
 
 _EXTRAS = {"ssh": "asyncssh", "slurm": "dask_jobqueue", "mpi": "dask_mpi"}
+_NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_QUEUE_TIMEOUT = 600  # seconds for Dask workers to arrive over SSH or from Slurm
+_MPI_TIMEOUT = 120
+_MPI_OTHERS = 2  # the scheduler and the client
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_hosts(path: Path) -> list[str]:
     """The first word of each line. Comments, and MPI's `slots=`, are passed over."""
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        text = decode(path.read_bytes())
+    except OSError as error:
         raise DataError(f"{path} cannot be read: {error}.") from None
-    hosts = [words[0] for line in text.splitlines() if (words := line.partition("#")[0].split())]
+    if "\0" in text:
+        raise DataError(f"{path} is not text.")
+    lines = [line.partition("#")[0].split() for line in text.splitlines()]
+    hosts = [words[0] for words in lines if words]
     if not hosts:
         raise DataError(f"{path} lists no host.")
     return hosts
@@ -69,7 +76,7 @@ def opened(arguments: argparse.Namespace, processes: int | None) -> Iterator[Any
         raise RunError(f"The {launcher} cluster did not start: {error.__cause__ or error}") from error
     with cluster:
         if processes is None and launcher != "mpi":
-            cluster.wait_for_workers(len(cluster.worker_spec), timeout=600)
+            cluster.wait_for_workers(len(cluster.worker_spec), timeout=_QUEUE_TIMEOUT)
         yield cluster
 
 
@@ -82,25 +89,25 @@ def _over_ssh(arguments: argparse.Namespace, processes: int | None) -> Any:
         raise ConfigError(
             f"-n {arguments.machines} needs as many hosts, and {arguments.hostfile} has {len(hosts)}."
         )
-    homes = itertools.islice(itertools.cycle(hosts), processes or len(hosts))
+    worker_hosts = itertools.islice(itertools.cycle(hosts), processes or len(hosts))
     network = {"interface": arguments.interface} if arguments.interface else {}
     return SSHCluster(
-        [hosts[0], *homes],
+        [hosts[0], *worker_hosts],
         remote_python=sys.executable,
-        scheduler_options={"port": 0, "dashboard": False, "dashboard_address": "127.0.0.1:0", **network},
+        scheduler_options={"port": 0, **_NO_DASHBOARD, **network},
         worker_options={"nthreads": 1, "memory_limit": 0, **network},
     )
 
 
 def _under_slurm(arguments: argparse.Namespace, processes: int | None) -> Any:
     """A job for each Dask worker. Partition, account and limits are Dask's `jobqueue.slurm` settings."""
-    jobqueue, config = import_module("dask_jobqueue"), import_module("dask.config")
-    options = {
-        name: config.get(f"jobqueue.slurm.{name}") or x for name, x in (("cores", 1), ("memory", "4 GB"))
-    }
-    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    cluster = jobqueue.SLURMCluster(
-        processes=1, interface=arguments.interface, scheduler_options=scheduler, **options
+    config = import_module("dask.config")
+    cluster = import_module("dask_jobqueue").SLURMCluster(
+        processes=1,
+        cores=config.get("jobqueue.slurm.cores") or 1,
+        memory=config.get("jobqueue.slurm.memory") or "4 GB",
+        interface=arguments.interface,
+        scheduler_options=dict(_NO_DASHBOARD),
     )
     cluster.scale(jobs=processes or 2)
     return cluster
@@ -111,10 +118,9 @@ def _under_mpi(arguments: argparse.Namespace, processes: int | None) -> Any:
     from distributed import Client
 
     size = import_module("mpi4py.MPI").COMM_WORLD.size
-    if size < 3:
+    if size <= _MPI_OTHERS:
         raise ConfigError("--launcher mpi needs mpiexec -n with 2 more processes than there are workers.")
-    import_module("dask_mpi").initialize(
-        interface=arguments.interface, dashboard=False, dashboard_address="127.0.0.1:0"
-    )
-    (client := Client(set_as_default=False)).wait_for_workers(size - 2, timeout=120)
+    import_module("dask_mpi").initialize(interface=arguments.interface, **_NO_DASHBOARD)
+    client = Client(set_as_default=False)
+    client.wait_for_workers(size - _MPI_OTHERS, timeout=_MPI_TIMEOUT)
     return client

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,21 +30,19 @@ class Samples:
 
     @classmethod
     def checked(cls, source: str, x: Any, y: Any) -> "Samples":
-        lazy = isinstance(x, LazyArray)
+        """Samples from anything that NumPy can convert. Features stay bytes, or else become float32."""
         try:
-            x, y = x if lazy else np.asarray(x), np.asarray(y)
-            x = x if lazy or x.dtype == np.uint8 else _as_float32(x)
+            x = x if isinstance(x, LazyArray) else _as_features(x)
+            y = np.asarray(y)
         except (TypeError, ValueError) as error:
             raise DataError(f"{source}: the features are not a table of numbers ({error}).") from None
-        x = x[:, None] if len(x.shape) == 1 and not lazy else x
         if not (x.shape and y.shape and len(x) == len(y) and all(x.shape)):
-            raise DataError(
-                f"{source}: there are {len(y) if y.shape else 1} labels for features of shape {x.shape}."
-            )
-        if not (
-            lazy or x.dtype == np.uint8 or (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all()
-        ):
-            raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
+            label_count = len(y) if y.shape else 1
+            raise DataError(f"{source}: there are {label_count} labels for features of shape {x.shape}.")
+        if not isinstance(x, LazyArray) and x.dtype != np.uint8:
+            finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+            if not finite.all():
+                raise DataError(f"{source}: sample {finite.argmin()} has a feature that is NaN or infinite.")
         return cls(source, x, y)
 
     def in_order_of(self, other: "Samples") -> "Samples":
@@ -71,11 +69,21 @@ class Samples:
         return Samples(self.source, self.x, self.y.astype("float32"))
 
 
-def _as_float32(x: Array) -> Array:
+class Parts(NamedTuple):
+    """What a reader found: a set to train on, and the test set that came with it, if one did."""
+
+    train: Samples
+    test: Samples | None = None
+
+
+def _as_features(x: Any) -> Array:
+    x = np.asarray(x)
     if x.dtype.kind == "c":
         raise TypeError("they are complex")
-    with np.errstate(over="ignore"):
-        return x.astype("float32")
+    if x.dtype != np.uint8:
+        with np.errstate(over="ignore"):  # what overflows is refused later, as infinite
+            x = x.astype("float32")
+    return x[:, None] if x.ndim == 1 else x
 
 
 def _checked_labels(source: str, y: Array) -> Array:
@@ -83,12 +91,13 @@ def _checked_labels(source: str, y: Array) -> Array:
         missing = [
             row for row, label in enumerate(y) if not isinstance(label, str | int | float | np.generic)
         ]
-        missing = missing or [row for row, label in enumerate(y) if label != label]
+        missing = missing or [row for row, label in enumerate(y) if label != label]  # NaN
         if missing:
             raise DataError(f"{source}: sample {missing[0]} has no label.")
         y = np.array(y.tolist())
     if y.dtype.kind == "f":
-        if not (whole := np.isfinite(y) & (y == np.round(y))).all():
+        whole = np.isfinite(y) & (y == np.round(y))
+        if not whole.all():
             row = whole.argmin()
             raise DataError(
                 f"{source}: sample {row} has the label {y[row]}, which is no class. "
@@ -122,7 +131,7 @@ class Dataset:
     train: Split
     validation: Split | None
     classes: list[Any]  # the labels, in the order of the model's outputs; none if they are numbers to predict
-    scaling: str
+    scaling: str  # how the features are scaled, in words
 
     @property
     def shape(self) -> Shape:
@@ -136,11 +145,7 @@ class Dataset:
         if isinstance(validation, Samples):
             validation = convert(validation)
         else:
-            held = round(len(train) * validation)
-            if validation and not 0 < held < len(train):
-                raise ConfigError(f"validation={validation} cannot divide {len(train)} samples; use 0.")
-            order = np.random.default_rng(0).permutation(len(train))
-            train, validation = train[np.sort(order[held:])], train[np.sort(order[:held])]
+            train, validation = _hold_out(train, validation)
         if validation.x.shape[1:] != train.x.shape[1:]:
             raise DataError(
                 f"{validation.source}: validation samples have shape {validation.x.shape[1:]}, "
@@ -151,12 +156,17 @@ class Dataset:
                 f"{validation.source}: one of training and validation has text labels, and one not."
             )
         labels = np.concatenate([train.y, validation.y])
-        classes, labels = (np.empty(0), labels) if numbers else np.unique(labels, return_inverse=True)
-        if len(classes) < 2 and not numbers:
-            raise DataError(f"{train.source}: every sample has the same label, so there is nothing to learn.")
-        scaling, shift, factor = _scaling(train.x) if scale else ("none", np.float32(0), np.float32(1))
-        held_out = Split(validation.x, labels[len(train) :], shift, factor) if len(validation) else None
-        return cls(Split(train.x, labels[: len(train)], shift, factor), held_out, classes.tolist(), scaling)
+        classes = np.empty(0)
+        if not numbers:
+            classes, labels = np.unique(labels, return_inverse=True)
+            if len(classes) < 2:
+                raise DataError(
+                    f"{train.source}: every sample has the same label, so there is nothing to learn."
+                )
+        scaling = _scaling(train.x) if scale else _UNSCALED
+        training = Split(train.x, labels[: len(train)], scaling.shift, scaling.scale)
+        held_out = Split(validation.x, labels[len(train) :], scaling.shift, scaling.scale)
+        return cls(training, held_out if len(held_out) else None, classes.tolist(), scaling.name)
 
     def token(self) -> str:
         """A digest of the contents."""
@@ -184,15 +194,36 @@ class Dataset:
         }
 
 
-def _scaling(x: Array) -> tuple[str, Array, Array]:
+def _hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
+    """The samples to train on, and those to validate on."""
+    held = round(len(samples) * fraction)
+    if fraction and not 0 < held < len(samples):
+        raise ConfigError(f"validation={fraction} cannot divide {len(samples)} samples; use 0.")
+    order = np.random.default_rng(0).permutation(len(samples))
+    return samples[np.sort(order[held:])], samples[np.sort(order[:held])]
+
+
+class _Scaling(NamedTuple):
+    """A model is given (x - shift) * scale."""
+
+    name: str
+    shift: Array
+    scale: Array
+
+
+_UNSCALED = _Scaling("none", np.float32(0), np.float32(1))
+
+
+def _scaling(x: Array) -> _Scaling:
     """Bytes go to 0..1. Other features stay as they are if they are modest, else they are standardised."""
     zero, one = np.float32(0), np.float32(1)
     if isinstance(x, LazyArray):
-        return "divided by 255", zero, one / 255
+        return _Scaling("divided by 255", zero, one / 255)
     if x.dtype == np.uint8:
-        return "divided by the largest value", zero, one / max(x.max(), 1)
+        return _Scaling("divided by the largest value", zero, one / max(x.max(), 1))
     if max(x.max(), -x.min()) <= _MODEST:
-        return "none", zero, one
+        return _UNSCALED
     axis = 0 if x.ndim == 2 else None  # a table's columns have units of their own; an image's pixels do not
-    mean, spread = (statistic(axis, dtype="float64").astype("float32") for statistic in (x.mean, x.std))
-    return "standardised", mean, one / np.where(spread > 0, spread, one)
+    mean = x.mean(axis, dtype="float64").astype("float32")
+    spread = x.std(axis, dtype="float64").astype("float32")
+    return _Scaling("standardised", mean, one / np.where(spread > 0, spread, one))

@@ -5,18 +5,27 @@ import math
 import re
 import struct
 import zlib
+from io import BufferedIOBase
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 
-from labkit.data.dataset import Samples
+from labkit.data.dataset import Parts, Samples
+from labkit.data.memory import check_room
 from labkit.device import Array
 from labkit.errors import DataError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_NAME = re.compile(r"(?:^|[-_.])(train|t10k|test)[-_.](images|labels)[-_.]idx\d", re.IGNORECASE)
-_PIECE = 1 << 24  # bytes; reading by pieces means that a header's lie costs no memory
+_NAME = re.compile(
+    r"(?:^|[-_.])(?P<part>train|t10k|test)[-_.](?P<content>images|labels)[-_.]idx\d", re.IGNORECASE
+)
+_PIECE = 1 << 24  # bytes; reading by pieces means that a wrong header costs no memory
+
+
+class Role(NamedTuple):
+    part: str  # "train" or "test"
+    content: str  # "images" or "labels"
 
 
 def read_idx(file: Path) -> Array:
@@ -29,55 +38,78 @@ def read_idx(file: Path) -> Array:
                 raise ValueError("its first four bytes are not those of an IDX file")
             shape = struct.unpack(f">{dimensions}I", stream.read(4 * dimensions))
             nbytes = math.prod(shape) * np.dtype(_TYPES[kind]).itemsize
-            if nbytes > psutil.virtual_memory().total // 2:
-                raise ValueError(f"its header claims the shape {shape}, more than half this machine's memory")
-            values = bytearray()
-            while len(values) <= nbytes and (piece := stream.read(_PIECE)):
-                values += piece
-            if len(values) != nbytes:
-                found = f"only {len(values)}" if len(values) < nbytes else "more"
-                raise ValueError(f"its header promises {nbytes} bytes of values, and it has {found}")
-            return np.frombuffer(values, _TYPES[kind]).reshape(shape)
+            check_room(f"{file}, with the shape {shape},", nbytes)
+            return np.frombuffer(_read_exactly(stream, nbytes), _TYPES[kind]).reshape(shape)
+    except DataError:
+        raise
     except struct.error:
         raise DataError(f"{file} cannot be read: it ends within its header.") from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise DataError(f"{file} cannot be read: {error}.") from None
 
 
-def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
-    """A folder's IDX files, by ("train" or "test", "images" or "labels")."""
-    found: dict[tuple[str, str], Path] = {}
+def _read_exactly(stream: BufferedIOBase, nbytes: int) -> bytearray:
+    values = bytearray()
+    while piece := stream.read(_PIECE):
+        values += piece
+        if len(values) > nbytes:
+            raise ValueError(f"its header promises {nbytes} bytes of values, and it has more")
+    if len(values) < nbytes:
+        raise ValueError(f"its header promises {nbytes} bytes of values, and it has only {len(values)}")
+    return values
+
+
+def _role(file: Path) -> Role | None:
+    match = _NAME.search(file.name)
+    if not match:
+        return None
+    return Role("train" if match["part"].lower() == "train" else "test", match["content"].lower())
+
+
+def idx_files(folder: Path) -> dict[Role, Path]:
+    """A folder's IDX files. Of a file and its gzipped copy, the plain one counts."""
+    found: dict[Role, Path] = {}
     for file in sorted(folder.iterdir()):
-        if file.is_file() and not file.name.startswith(".") and (match := _NAME.search(file.name)):
-            role = ("train" if match[1].lower() == "train" else "test", match[2].lower())
-            first = found.setdefault(role, file)
-            if first != file and file.name.lower() != f"{first.name.lower()}.gz":
-                raise DataError(f"{folder} has two files of {' '.join(role)}: {first.name} and {file.name}.")
+        role = _role(file)
+        if role is None or file.name.startswith(".") or not file.is_file():
+            continue
+        first = found.setdefault(role, file)
+        if first != file and file.name.lower() != f"{first.name.lower()}.gz":
+            raise DataError(f"{folder} has two files of {' '.join(role)}: {first.name} and {file.name}.")
     return found
 
 
 def _paired(images: Path, labels: Path) -> Samples:
     x = read_idx(images)
-    return Samples.checked(f"{images} with {labels.name}", x[:, None] if x.ndim == 3 else x, read_idx(labels))
+    if x.ndim == 3:
+        x = x[:, None]  # (samples, 1 channel, height, width)
+    return Samples.checked(f"{images} with {labels.name}", x, read_idx(labels))
 
 
 def read_idx_file(file: Path) -> Samples | None:
     """One file of a pair, with its partner beside it. None if it is not named as such files are."""
-    if not (match := _NAME.search(file.name)):
+    role = _role(file)
+    if role is None:
         return None
-    files, part = idx_files(file.parent), "train" if match[1].lower() == "train" else "test"
-    if not {(part, "images"), (part, "labels")} <= files.keys():
+    files = idx_files(file.parent)
+    images = files.get(Role(role.part, "images"))
+    labels = files.get(Role(role.part, "labels"))
+    if not (images and labels):
         raise DataError(f"{file} needs both its images and its labels in the same folder.")
-    return _paired(files[part, "images"], files[part, "labels"])
+    return _paired(images, labels)
 
 
-def read_idx_folder(folder: Path) -> tuple[Samples, Samples | None]:
+def read_idx_folder(folder: Path) -> Parts:
     """The training part, and the test part if there is one. A lone test part counts as the whole."""
-    files, parts = idx_files(folder), []
+    files = idx_files(folder)
+    parts = []
     for part in ("train", "test"):
-        images, labels = files.get((part, "images")), files.get((part, "labels"))
+        images = files.get(Role(part, "images"))
+        labels = files.get(Role(part, "labels"))
         if images and labels:
             parts.append(_paired(images, labels))
-        elif lone := images or labels:
-            raise DataError(f"{lone} has no file of {'labels' if images else 'images'} beside it.")
-    return parts[0], parts[1] if len(parts) > 1 else None
+        elif images:
+            raise DataError(f"{images} has no file of labels beside it.")
+        elif labels:
+            raise DataError(f"{labels} has no file of images beside it.")
+    return Parts(*parts)

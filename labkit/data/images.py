@@ -1,13 +1,11 @@
-"""Encoded images: a folder with a subfolder for each class, or a RecordIO file."""
+"""Encoded images as samples of one shape, and folders that have a subfolder of them for each class."""
 
 import hashlib
-import io
-import struct
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -20,75 +18,106 @@ from labkit.errors import DataError
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _SURVEYED = 256  # images, to choose a size and a colour mode
 _SIDE = 224  # pixels; the most, for a set with no size of its own or a very large one
-_MAGIC = struct.pack("<I", 0xCED7230A)
-_IMAGE_HEAD = struct.Struct("<IfQQ")  # the count of labels, a label, and two ids
+_LARGEST_OWN_SIDE = 512  # pixels
+_MOST_PIXELS = 50_000_000
+_16_TO_8_BITS = 65535 // 255
 
-Source = Callable[[int], tuple[str, Any]]  # an image's place in words, and its file
+
+class EncodedImage(NamedTuple):
+    place: str  # in words, for an error
+    file: Path | BinaryIO
 
 
-def _opened(source: Source, index: int) -> Image.Image:
-    place, file = source(index)
+ImageAt = Callable[[int], EncodedImage]
+
+
+def _opened(encoded: EncodedImage) -> Image.Image:
+    """The image upright and on white, in 8-bit grey or colour."""
     try:
-        with Image.open(file) as image:
-            if image.width * image.height > 50e6:
+        with Image.open(encoded.file) as image:
+            if image.width * image.height > _MOST_PIXELS:
                 raise ValueError(
                     f"it claims {image.width} x {image.height} pixels, and the limit is 50 million"
                 )
             upright = ImageOps.exif_transpose(image)
             if upright.mode.startswith("I"):  # 16 bits a pixel
-                upright = Image.fromarray((np.asarray(upright) // 257).astype("uint8"))
+                upright = Image.fromarray((np.asarray(upright) // _16_TO_8_BITS).astype("uint8"))
             if upright.has_transparency_data:
-                upright = Image.alpha_composite(
-                    Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")
-                )
+                white = Image.new("RGBA", upright.size, "white")
+                upright = Image.alpha_composite(white, upright.convert("RGBA"))
             return upright.convert("L" if upright.mode in ("1", "L") else "RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"{place} cannot be read as an image: {error}.") from None
+        raise DataError(f"{encoded.place} cannot be read as an image: {error}.") from None
 
 
-def _decode(source: Source, shape: Shape, index: int) -> Array:
-    image, size = _opened(source, index).convert("L" if shape[0] == 1 else "RGB"), (shape[2], shape[1])
-    pixels = np.asarray(image if image.size == size else ImageOps.fit(image, size))
-    return pixels[None] if shape[0] == 1 else pixels.transpose(2, 0, 1)
+def _decode(image_at: ImageAt, shape: Shape, index: int) -> Array:
+    channels, height, width = shape
+    image = _opened(image_at(index)).convert("L" if channels == 1 else "RGB")
+    if image.size != (width, height):
+        image = ImageOps.fit(image, (width, height))
+    pixels = np.asarray(image)  # (height, width) or (height, width, 3)
+    return pixels[None] if channels == 1 else pixels.transpose(2, 0, 1)
 
 
-def _common_shape(source: Source, length: int) -> Shape:
+def _has_colour(image: Image.Image) -> bool:
+    """Grey images are often saved with three equal channels."""
+    return image.mode == "RGB" and bool(np.ptp(np.asarray(image), axis=2).any())
+
+
+def _common_shape(image_at: ImageAt, length: int) -> Shape:
     """The size that most images have, and one channel unless some image really has colour."""
     sizes: Counter[tuple[int, int]] = Counter()
     coloured = False
     for index in np.unique(np.linspace(0, length - 1, _SURVEYED).astype(int)).tolist():
-        image = _opened(source, index)
+        image = _opened(image_at(index))
         sizes[image.size] += 1
-        coloured = coloured or (image.mode == "RGB" and bool(np.ptp(np.asarray(image), axis=2).any()))
+        coloured = coloured or _has_colour(image)
     (width, height), count = sizes.most_common(1)[0]
-    if 2 * count < sizes.total() or min(width, height) > 512:
-        width = height = min(_SIDE, int(np.median([min(size) for size in sizes.elements()])))
-    return 3 if coloured else 1, height, width
+    if count < sizes.total() / 2 or min(width, height) > _LARGEST_OWN_SIDE:
+        usual_side = int(np.median([min(size) for size in sizes.elements()]))
+        width = height = min(_SIDE, usual_side)
+    channels = 3 if coloured else 1
+    return channels, height, width
 
 
-def _samples(
-    path: Path, source: Source, labels: list[Any], files: list[Path], shape: Shape | None
+def image_samples(
+    path: Path, image_at: ImageAt, labels: list[Any], files: list[Path], shape: Shape | None
 ) -> Samples:
-    shape = shape if shape and len(shape) == 3 else _common_shape(source, len(labels))
-    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    identity = hashlib.sha256(repr(stamps).encode()).hexdigest()
-    x = LazyArray(partial(_decode, source, shape), len(labels), shape, "uint8", identity)
+    """A sample for each label, in `shape` if that is an image's. `files` are those that hold the images."""
+    if not shape or len(shape) != 3:
+        shape = _common_shape(image_at, len(labels))
+    identity = hashlib.sha256(repr([_stamp(file) for file in files]).encode()).hexdigest()
+    x = LazyArray(partial(_decode, image_at, shape), len(labels), shape, "uint8", identity)
     return Samples.checked(str(path), x.held_if_small(), labels)
 
 
+def _stamp(file: Path) -> tuple[str, int, int]:
+    """What changes when a file does."""
+    stat = file.stat()
+    return str(file), stat.st_size, stat.st_mtime_ns
+
+
 def visible(folder: Path) -> list[Path]:
-    """By name, because Windows sorts paths without regard to case, and the order decides the batches."""
+    """A folder's entries but for hidden ones, in an order that is the same on every system.
+
+    They are sorted by name, because Windows sorts paths without regard to case.
+    """
     names = sorted(entry.name for entry in folder.iterdir())
     return [folder / name for name in names if not name.startswith((".", "__"))]
 
 
 def _images_in(folder: Path) -> list[Path]:
-    inside = [_images_in(e) if e.is_dir() else [e] * (e.suffix.lower() in _SUFFIXES) for e in visible(folder)]
-    return [file for files in inside for file in files]
+    images = []
+    for entry in visible(folder):
+        if entry.is_dir():
+            images += _images_in(entry)
+        elif entry.suffix.lower() in _SUFFIXES:
+            images.append(entry)
+    return images
 
 
-def _from_list(files: list[Path], index: int) -> tuple[str, Any]:
-    return str(files[index]), files[index]
+def _from_list(files: list[Path], index: int) -> EncodedImage:
+    return EncodedImage(str(files[index]), files[index])
 
 
 def read_image_folder(folder: Path, shape: Shape | None = None) -> Samples:
@@ -98,49 +127,4 @@ def read_image_folder(folder: Path, shape: Shape | None = None) -> Samples:
         raise DataError(f"{folder} has no IDX files, no CIFAR batches, and no subfolders of images.")
     numbered = all(name.isdecimal() for name, images in classes.items() if images)
     labels = [int(name) if numbered else name for name, images in classes.items() for _ in images]
-    return _samples(folder, partial(_from_list, files), labels, files, shape)
-
-
-def _record(stream: BinaryIO, size: int) -> bytes:
-    """The record that starts here. A payload that held the magic number was cut there into parts."""
-    parts = []
-    while True:
-        place = f"{stream.name}, at byte {stream.tell()}"
-        if len(head := stream.read(8)) < 8 or head[:4] != _MAGIC:
-            raise DataError(
-                f"{place}: no RecordIO record starts here; the file is cut short or of another kind."
-            )
-        flag, length = divmod(int.from_bytes(head[4:], "little"), 1 << 29)
-        if length > size - stream.tell():
-            raise DataError(f"{place}: the record claims {length} bytes, and the file ends before them.")
-        parts.append(stream.read(length))
-        stream.seek(-length % 4, io.SEEK_CUR)
-        if flag in (0, 3):
-            return _MAGIC.join(parts)
-
-
-def _unpacked(place: str, record: bytes) -> tuple[float, bytes]:
-    count, label, *_ = _IMAGE_HEAD.unpack_from(record) if len(record) > _IMAGE_HEAD.size else (-1, 0)
-    if not 0 <= count <= 1:
-        raise DataError(
-            f"{place}: it should be an image with one label" + f", and has {count}" * (count > 1) + "."
-        )
-    label = struct.unpack_from("<f", record, _IMAGE_HEAD.size)[0] if count else label
-    return label, record[_IMAGE_HEAD.size + 4 * count :]
-
-
-def _from_records(file: Path, size: int, offsets: Array, index: int) -> tuple[str, Any]:
-    with file.open("rb") as stream:
-        stream.seek(offsets[index])
-        place = f"{file}, record {index}"
-        return place, io.BytesIO(_unpacked(place, _record(stream, size))[1])
-
-
-def read_recordio(file: Path, shape: Shape | None = None) -> Samples:
-    """One pass finds every record and its label, so no .idx file is needed."""
-    file, size, offsets, labels = file.absolute(), file.stat().st_size, [], list[float]()
-    with file.open("rb") as stream:
-        while stream.tell() < max(size, 1):
-            offsets.append(stream.tell())
-            labels.append(_unpacked(f"{file}, record {len(labels)}", _record(stream, size))[0])
-    return _samples(file, partial(_from_records, file, size, np.array(offsets)), labels, [file], shape)
+    return image_samples(folder, partial(_from_list, files), labels, files, shape)

@@ -1,6 +1,7 @@
 """Features that are read sample by sample, for sets too large to hold."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,11 @@ class LazyArray:
         self.identity = identity  # equal for equal contents
         self.rows = np.arange(length)
         self._read = read
-        self._sample = shape
+        self._sample_shape = shape
 
     @property
     def shape(self) -> Shape:
-        return (len(self.rows), *self._sample)
+        return (len(self.rows), *self._sample_shape)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,4 +43,5 @@ class LazyArray:
 
     def held_if_small(self) -> Array:
         """Read it now if it fits: a bad sample shows at once, and workers need not see its files."""
-        return np.asarray(self) if np.prod(self.shape, dtype=float) * self.dtype.itemsize <= HELD else self
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        return np.asarray(self) if nbytes <= HELD else self

@@ -13,6 +13,8 @@ from labkit.device import Array
 
 @dataclass
 class Share:
+    """One worker's part of a global batch."""
+
     rows: Array  # this worker's samples; an epoch's last batch may leave it none
     total: int  # over all workers
 
@@ -24,20 +26,23 @@ class Sampler:
         self.seen = 0  # samples, over all workers and epochs
         self._length = length
         self._seed = seed
-        self._order: tuple[int, Array] = (-1, None)
+        self._shuffled_epoch = -1
+        self._order: Array = None  # of the samples, in that epoch
 
     @property
     def epochs(self) -> float:
-        """How many have gone by."""
+        """How many epochs have gone by, with their fraction."""
         return self.seen / self._length if self._length else 0.0
 
     def take(self, global_batch: int, rank: int, workers: int) -> Share:
+        """Move on by one global batch, and return this rank's share of it."""
         if self._length is None:
             batch = np.arange(global_batch)
         else:
             epoch, offset = divmod(self.seen, self._length)
-            if self._order[0] != epoch:
-                self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(self._length)
-            batch = self._order[1][offset : offset + global_batch]
+            if epoch != self._shuffled_epoch:
+                self._order = np.random.default_rng([self._seed, epoch]).permutation(self._length)
+                self._shuffled_epoch = epoch
+            batch = self._order[offset : offset + global_batch]
         self.seen += len(batch)
         return Share(batch[rank::workers], len(batch))

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from labkit.data.archives import cifar_files, read_cifar, read_npz
-from labkit.data.dataset import Dataset, Samples
+from labkit.data.dataset import Dataset, Parts, Samples
 from labkit.data.downloads import PUBLISHED, locate
 from labkit.data.idx import idx_files, read_idx_file, read_idx_folder
-from labkit.data.images import read_image_folder, read_recordio, visible
+from labkit.data.images import read_image_folder, visible
 from labkit.data.lazy import LazyArray
+from labkit.data.recordio import read_recordio
 from labkit.data.tables import read_table
 from labkit.device import Array, Shape
 from labkit.errors import ConfigError, DataError, did_you_mean
 
 _HELD_OUT = 0.2  # of a set with no test part of its own
-
-Parts = tuple[Samples, Samples | None]  # training, and testing
+_DUMMY_SAMPLES = 10_240
+_DUMMY_HELD_OUT = 32  # for a large model
 
 
 def digits() -> Samples:
@@ -38,7 +39,8 @@ def digits() -> Samples:
 def dummy() -> Samples:
     """Noise in the shape of MNIST, for timing. Each class has one brighter row, so the loss does fall."""
     rng = np.random.default_rng(0)
-    x, y = rng.integers(0, 128, (10_240, 1, 28, 28), "uint8"), rng.integers(0, 10, 10_240)
+    x = rng.integers(0, 128, (_DUMMY_SAMPLES, 1, 28, 28), "uint8")
+    y = rng.integers(0, 10, _DUMMY_SAMPLES)
     x[np.arange(len(y)), 0, y] += 128
     return Samples("dummy", x, y)
 
@@ -49,9 +51,9 @@ def _noise(shape: Shape, index: int) -> Array:
 
 def large_dummy(shape: Shape, classes: int) -> Parts:
     """Noise for a large model, made as it is needed, with few enough held out to be scored quickly."""
-    x = LazyArray(partial(_noise, shape), 10_240 + 32, shape, "uint8", f"noise {shape}")
+    x = LazyArray(partial(_noise, shape), _DUMMY_SAMPLES + _DUMMY_HELD_OUT, shape, "uint8", f"noise {shape}")
     whole = Samples("dummy", x, np.arange(len(x)) % classes)
-    return whole[:10_240], whole[10_240:]
+    return Parts(whole[:_DUMMY_SAMPLES], whole[_DUMMY_SAMPLES:])
 
 
 _EMBEDDED: dict[str, Callable[[], Samples]] = {"digits": digits, "dummy": dummy}
@@ -67,8 +69,9 @@ def load_dataset(
     scale: bool = True,
     made_for: tuple[Shape, int] | None = None,
 ) -> Dataset:
-    """With `numbers`, labels are targets to predict and not classes; with None, floats are.
+    """Find, read and split the data that the settings `dataset`, `validation` and `label` name.
 
+    With `numbers`, the labels are targets to predict and not classes; with None, they are if they are floats.
     `made_for` is a model's own shape of sample and number of classes, which "dummy" follows.
     """
     if made_for and isinstance(dataset, str) and dataset == "dummy":
@@ -88,13 +91,13 @@ def load_dataset(
 
 def _read(setting: str, source: Any, label: str | int | None, shape: Shape | None) -> Parts:
     if isinstance(source, tuple | list) and len(source) == 2:
-        return Samples.checked(setting, *source), None
+        return Parts(Samples.checked(setting, *source))
     if _is_torch_dataset(source):
-        return _from_torch(setting, source), None
+        return Parts(_from_torch(setting, source))
     if not isinstance(source, str | os.PathLike) or source == "":
         raise ConfigError(f"{setting} should be a name, a path, a pair (X, y), or a PyTorch Dataset.")
     if source in _EMBEDDED:
-        return _EMBEDDED[source](), None
+        return Parts(_EMBEDDED[source]())
     path = locate(source) if source in PUBLISHED else Path(source).expanduser()
     try:
         if path.exists():
@@ -116,26 +119,28 @@ def _from_folder(folder: Path, shape: Shape | None) -> Parts:
     tests = [inside[name] for name in ("val", "valid", "validation", "test") if name in inside]
     if "train" in inside and (tests or len(inside) == 1):  # and not a class of that name, beside "car"
         train = read_image_folder(inside["train"], shape)
-        return train, read_image_folder(tests[0], train.x.shape[1:]) if tests else None
-    return read_image_folder(folder, shape), None
+        test = read_image_folder(tests[0], train.x.shape[1:]) if tests else None
+        return Parts(train, test)
+    return Parts(read_image_folder(folder, shape))
 
 
 def _from_file(file: Path, label: str | int | None, shape: Shape | None) -> Parts:
     name = file.name.lower()
     if name.endswith((".csv", ".tsv", ".txt", ".tab")):
-        return read_table(file, label), None
+        return Parts(read_table(file, label))
     if name.endswith(".npz"):
         return read_npz(file)
     if name.endswith(".rec"):
-        return read_recordio(file, shape), None
+        return Parts(read_recordio(file, shape))
     if name.endswith((".bin", ".tar.gz", ".tgz", ".tar")):
         return read_cifar(file)
     if samples := read_idx_file(file):
-        return samples, None
+        return Parts(samples)
     raise DataError(f"{file} is of no kind that labkit reads: .csv, .tsv, .npz, .rec, IDX, or CIFAR's .bin.")
 
 
 def _is_torch_dataset(source: Any) -> bool:
+    """By its classes' names, because PyTorch need not be installed."""
     return any(
         kind.__name__ == "Dataset" and kind.__module__.startswith("torch") for kind in type(source).__mro__
     )

@@ -57,7 +57,7 @@ def test_every_dependency_is_pinned_and_in_the_conda_environment():
         for each in PROJECT["optional-dependencies"][extra]
     }
     assert (needed | tools) - pins == {PROJECT["name"]}  # whose other extras the tests take
-    conda = (ROOT / "environment.yml").read_text()
+    conda = (ROOT / "environment.yml").read_text().replace("_", "-")  # conda-forge spells ml_dtypes so
     assert [name for name in needed if f"  - {name}" not in conda] == []
 
 
