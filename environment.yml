@@ -6,7 +6,6 @@ channels:
 dependencies:
   - python>=3.11
   - beautifulsoup4>=4.13
-  - clevercsv>=0.8
   - cloudpickle>=3
   - distributed>=2026.7
   - greenlet>=3.1

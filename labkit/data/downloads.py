@@ -86,8 +86,11 @@ def _download(url: str, file: Path, md5: str) -> None:
     import pooch  # slow to import, and most runs download nothing
     from tqdm.auto import tqdm
 
-    # With disable=None, tqdm draws only in a terminal or a notebook.
+    as_stored = {"Accept-Encoding": "identity"}  # the checksum is that of the packed file
+    # With disable=None, tqdm draws only in a terminal or a notebook. Pooch sets the real total.
     with tqdm(desc=file.name, total=1, unit="B", unit_scale=True, disable=None) as bar:
-        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=_PIECE_BYTES, timeout=_TIMEOUT)
+        downloader = pooch.HTTPDownloader(
+            progressbar=bar, chunk_size=_PIECE_BYTES, timeout=_TIMEOUT, headers=as_stored
+        )
         pooch.retrieve(url, f"md5:{md5}", fname=file.name, path=file.parent, downloader=downloader)
     file.chmod(file.parent.stat().st_mode & 0o666)  # Pooch leaves it private, and a class may share a cache

@@ -4,6 +4,7 @@ import csv
 import io
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -18,9 +19,8 @@ from labkit.errors import DataError, did_you_mean
 from labkit.text import decode
 
 _MOST_BYTES = 256 << 20
-_SEPARATORS = ["\t", ";", "|", ","]
 _SAMPLE_CHARACTERS = 1 << 18  # of the start of a file, to find its separator
-_SAMPLE_LINES = 20
+_SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 50  # of a column, to tell whether it holds words
 _NOT_DATA = ("# ", "sep=")  # a comment, and Excel's note of the separator
 _DOS_END_OF_FILE = "\x1a"
@@ -46,7 +46,7 @@ class Table(NamedTuple):
 
 
 def read_table(file: Path, label: str | int | None) -> Samples:
-    table = _find_table(file, _split(file), label)
+    table = _find_table(file, _read_rows(file), label)
     features = list(table.columns)
     labels = features.pop(_label_position(table, label))
     if "" in labels.cells:
@@ -67,34 +67,39 @@ def read_table(file: Path, label: str | int | None) -> Samples:
     return replace(Samples.checked(str(file), x, y), columns=names)
 
 
-def _split(file: Path) -> list[Row]:
-    """The file's lines as cells, but for empty lines and comments."""
+def _read_rows(file: Path) -> list[Row]:
     if file.stat().st_size > _MOST_BYTES:
         raise DataError(f"{file} is larger than {_MOST_BYTES >> 20} MiB; save its arrays as an .npz file.")
     text = decode(file.read_bytes()).rstrip(_DOS_END_OF_FILE)
-    rows = []
-    if "\0" not in text:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=_separator(text), skipinitialspace=True)
-        try:
-            for raw_cells in reader:
-                cells = [cell.strip() for cell in raw_cells]
-                if any(cells) and not cells[0].startswith(_NOT_DATA):
-                    rows.append(Row(reader.line_num, cells))
-        except csv.Error as error:
-            raise DataError(f"{file} cannot be read as a table: {error}.") from None
-    if not rows:
+    try:
+        rows = list(_split(text, _separator(text)))
+    except csv.Error as error:
+        raise DataError(f"{file} cannot be read as a table: {error}.") from None
+    if not rows or "\0" in text:
         raise DataError(f"{file} is empty, or is not text.")
     return rows
 
 
-def _separator(text: str) -> str:
-    import clevercsv  # slow to import, and most runs read no table
+def _split(text: str, separator: str) -> Iterator[Row]:
+    """The lines as cells, but for empty lines and comments."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    for raw_cells in reader:
+        cells = [cell.strip() for cell in raw_cells]
+        if any(cells) and not cells[0].startswith(_NOT_DATA):
+            yield Row(reader.line_num, cells)
 
-    lines = text[:_SAMPLE_CHARACTERS].splitlines()
-    filled = (line for line in reversed(lines) if line.strip() and not line.startswith(_NOT_DATA))
-    sample = reversed(list(islice(filled, _SAMPLE_LINES)))  # the last ones, which are past any title
-    dialect = clevercsv.Detector().detect("\n".join(sample), delimiters=_SEPARATORS)
-    return (dialect and dialect.delimiter) or ","
+
+def _separator(text: str) -> str:
+    """The first separator with which most rows form a table. A comma comes last: it may be a decimal one.
+
+    `csv.Sniffer`, which pandas uses too, fails on tables with a title or with uneven rows.
+    """
+    for separator in "\t;|,":
+        rows = islice(_split(text[:_SAMPLE_CHARACTERS], separator), _SAMPLE_ROWS)
+        widths = Counter(len(row.cells) for row in rows)
+        if any(width > 1 and count > widths.total() / 2 for width, count in widths.items()):
+            return separator
+    return "\t"
 
 
 def _find_table(file: Path, rows: list[Row], label: str | int | None) -> Table:

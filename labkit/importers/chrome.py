@@ -45,7 +45,7 @@ def is_trace(file: TextFile) -> bool:
 
 def read_trace(file: TextFile, keep_args: re.Pattern[str]) -> Trace:
     """Arguments are most of a trace, so only the slices whose names match `keep_args` keep theirs."""
-    source = TraceJson(file)
+    source = TraceJson(file, keep_args)
     builder = _SliceBuilder(keep_args)
     for event in source.events():
         try:

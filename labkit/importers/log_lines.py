@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from labkit.errors import DataError
 from labkit.importers.files import NothingToRead, TextFile
@@ -25,6 +26,7 @@ _GLUON_SCORE = re.compile(rf"\[Epoch\s+(\d{{1,9}})\]\s+(train|validation)(?:ing)
 _RANK = re.compile(r"Node\[(\d{1,5})\]|\[\d+,(\d{1,5})\]<std", re.IGNORECASE)  # the second is mpirun's tag
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?")
 _CUT_VALUE = re.compile(r"(?<!cost)=-?\d*\.?\d{0,5}\Z")  # metrics are printed with six decimals
+_SLOWEST, _FASTEST = 1e-9, 1e12  # samples/s; a speed outside these is a misprint
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -41,11 +43,19 @@ class Reading:
     metrics: dict[str, float]
 
 
+class Score(NamedTuple):
+    """What one worker reported at the end of an epoch."""
+
+    epoch: int
+    stage: str  # "train" or "validation"
+    metrics: dict[str, float]
+
+
 @dataclass
 class Log:
     path: Path
     readings: list[Reading] = field(default_factory=list)
-    scores: list[tuple[int, str, dict[str, float]]] = field(default_factory=list)  # epoch, stage, metrics
+    scores: list[Score] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
 
 
@@ -59,13 +69,15 @@ def read_log(file: TextFile) -> Log:
     for number, line in enumerate(lines, start=1):
         lower = line.lower()
         if "speed:" in lower:
-            if _add_readings(log, line) < lower.count("speed:") and "batch" in lower:
+            readings = _readings(line)
+            log.readings += readings
+            if len(readings) < lower.count("speed:") and "batch" in lower:
                 garbled.append(number)
         elif "validation-" in lower and "epoch[" in lower and not _SCORE.search(line):
             garbled.append(number)
         if "epoch" in lower:
             for epoch, stage, metrics in _SCORE.findall(line) + _GLUON_SCORE.findall(line):
-                log.scores.append((int(epoch), stage.lower(), _metrics(metrics)))
+                log.scores.append(Score(int(epoch), stage.lower(), _metrics(metrics)))
     if garbled and not log.readings:
         raise DataError(
             f"{file.path}, line {garbled[0]}: expected 'Epoch[e] Batch [n] Speed: x samples/sec' with a "
@@ -75,23 +87,37 @@ def read_log(file: TextFile) -> Log:
         other = "is not a PyTorch trace, an MXNet profile or a log with 'Speed: x samples/sec' lines"
         raise NothingToRead(file.path, other if file.utf8.strip() else "is empty")
     if garbled:
-        where = f"line{'s' * (len(garbled) > 1)} {listed(garbled)}"
+        where = f"line {garbled[0]}" if len(garbled) == 1 else f"lines {listed(garbled)}"
         log.limits.append(f"{file.path.name} has no usable figure on {where}.")
     log.readings = _merge_metrics(log.readings)
     return log
 
 
-def _add_readings(log: Log, line: str) -> int:
+def _readings(line: str) -> list[Reading]:
     """Workers that write at once can share a line."""
-    before, position = len(log.readings), 0
+    readings = []
+    position = 0
     for found in _SPEED.finditer(line):
-        prefix, position = line[position : found.start()], found.end()
-        if 1e-9 < (speed := float(found["speed"])) < 1e12:
-            rank = int(tag[1] or tag[2]) if (tag := _RANK.search(prefix)) else None
-            batches = int(found["first"]) if found["first"] else None, int(found["batch"])
-            metrics = _metrics(found["metrics"])
-            log.readings.append(Reading(rank, int(found["epoch"]), *batches, speed, _time(prefix), metrics))
-    return len(log.readings) - before
+        prefix = line[position : found.start()]
+        position = found.end()
+        speed = float(found["speed"])
+        if _SLOWEST < speed < _FASTEST:
+            reading = Reading(
+                rank=_rank(prefix),
+                epoch=int(found["epoch"]),
+                first=int(found["first"]) if found["first"] else None,
+                batch=int(found["batch"]),
+                speed=speed,
+                time=_time(prefix),
+                metrics=_metrics(found["metrics"]),
+            )
+            readings.append(reading)
+    return readings
+
+
+def _rank(prefix: str) -> int | None:
+    tag = _RANK.search(prefix)
+    return int(tag[1] or tag[2]) if tag else None
 
 
 def _metrics(text: str) -> dict[str, float]:

@@ -5,12 +5,12 @@ the next, so it ends with the loading of the next batch.
 """
 
 import re
-from bisect import bisect_left
+from dataclasses import dataclass
 
 from labkit.importers.chrome import Slice, Trace
 from labkit.importers.files import NothingToRead, rank_in_name
 from labkit.importers.imported import RankSteps, Step, Transfer, commonest
-from labkit.importers.intervals import Interval, overlay, union
+from labkit.importers.intervals import Interval, overlay, starting_between, union
 
 SOURCE = "MXNet profiler"
 
@@ -23,7 +23,14 @@ _LIMITS = [
 ]
 
 
+@dataclass
+class _Pass:
+    forward: Interval
+    backward: Interval | None = None  # None if the profile ended before it
+
+
 def wrote(trace: Trace) -> bool:
+    """Whether MXNet's profiler wrote this trace."""
     return any(piece.category == "operator" for piece in trace.slices)
 
 
@@ -36,28 +43,27 @@ def read_worker(trace: Trace) -> RankSteps:
     passes = _find_passes([piece for piece in operators if piece.thread[0] == device])
     # The last step ends with its own work, not with whatever else ran until the profiler stopped.
     finish = max((part.end for part in union(transfers) + _updates(operators)), default=0.0)
-    ends = [forward.start for forward, _ in passes[1:]]
-    if passes and (last := passes[-1][1]):
-        ends.append(max(finish, last.end))
+    ends = [following.forward.start for following in passes[1:]]
+    if passes and passes[-1].backward:
+        ends.append(max(finish, passes[-1].backward.end))
     steps = []
-    for number, ((forward, backward), end) in enumerate(zip(passes, ends, strict=False)):
-        step = Step(number, forward.start, end)
-        step.comm = transfers[bisect_left(transfers, (step.start,)) : bisect_left(transfers, (end,))]
-        others = operators[bisect_left(operators, (step.start,)) : bisect_left(operators, (end,))]
+    for number, (one_pass, end) in enumerate(zip(passes, ends, strict=False)):
+        step = Step(number, one_pass.forward.start, end)
+        step.comm = starting_between(transfers, step.start, end)
+        others = starting_between(operators, step.start, end)
+        copies = [piece for piece in others if piece.name.startswith(("Copy", "KVStore"))]
         lane = overlay(
-            []
-            if trace.cut_off
-            else [Interval(step.start, end, "data")],  # a lost transfer would look like data
+            [] if trace.cut_off else [Interval(step.start, end, "data")],  # it may be a lost transfer
             union(step.comm, "wait"),
-            union((piece for piece in others if piece.name.startswith(("Copy", "KVStore"))), "copy"),
+            union(copies, "copy"),
             _updates(others),
-            [forward],
-            [backward] if backward else [],
+            [one_pass.forward],
+            [one_pass.backward] if one_pass.backward else [],
         )
         step.main = step.clip(lane)
         steps.append(step)
-    if trace.cut_off and (len(steps) < 2 or not 0 < len(steps[-2].comm) <= len(steps[-1].comm)):
-        del steps[-1:]  # nothing shows that it is whole
+    if trace.cut_off and not _last_is_whole(steps):
+        steps = steps[:-1]
     if not steps:
         reason = "has no forward and backward pass: profile a worker while it trains, with profile_all=True"
         raise NothingToRead(trace.path, "is cut off before its first whole step" if trace.cut_off else reason)
@@ -67,23 +73,33 @@ def read_worker(trace: Trace) -> RankSteps:
     return RankSteps(trace.path, rank_in_name(trace.path), steps, limits=limits)
 
 
-def _find_passes(operators: list[Slice]) -> list[tuple[Interval, Interval | None]]:
-    """Each forward pass of one device, with its backward pass if the profile lasted that long."""
-    parts = {
-        name: re.findall(r"\w+", name) for name in {piece.name for piece in operators}
-    }  # "[a,b]" is a bulk
-    derived = {part.removeprefix("_backward_") for p in parts.values() for part in p if "_backward_" in part}
+def _last_is_whole(steps: list[Step]) -> bool:
+    """The only sign of it is that it has all the transfers that the step before had."""
+    return len(steps) >= 2 and 0 < len(steps[-2].comm) <= len(steps[-1].comm)
+
+
+def _find_passes(operators: list[Slice]) -> list[_Pass]:
+    """Each forward pass of one device, with its backward pass."""
+    names = {piece.name for piece in operators}
+    parts_of = {name: re.findall(r"\w+", name) for name in names}  # "[a,b]" is two operators run as one
+    with_gradients = {
+        part.removeprefix("_backward_")
+        for parts in parts_of.values()
+        for part in parts
+        if "_backward_" in part
+    }
     # Layers have capitals. Plain operators, such as `sum`, also serve metrics after the backward pass.
-    layers = {name for name in derived if name[:1].isupper()} or derived
-    passes: list[tuple[Interval, Interval | None]] = []
+    layers = {name for name in with_gradients if name[:1].isupper()} or with_gradients
+    passes: list[_Pass] = []
     for piece in operators:
-        forward, backward = passes[-1] if passes else (None, None)
+        last = passes[-1] if passes else None
         if "_backward" in piece.name:
-            if forward:
-                start, end = (backward.start, backward.end) if backward else (piece.start, piece.end)
-                passes[-1] = forward._replace(end=start), Interval(start, max(end, piece.end), "backward")
-        elif (backward or not forward) and layers.intersection(parts[piece.name]):
-            passes.append((Interval(piece.start, piece.end, "forward"), None))
+            if last:
+                so_far = last.backward or Interval(piece.start, piece.end)
+                last.forward = last.forward._replace(end=so_far.start)
+                last.backward = Interval(so_far.start, max(so_far.end, piece.end), "backward")
+        elif (last is None or last.backward) and layers.intersection(parts_of[piece.name]):
+            passes.append(_Pass(Interval(piece.start, piece.end, "forward")))
     return passes
 
 

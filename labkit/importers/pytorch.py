@@ -21,10 +21,11 @@ from labkit.importers.imported import RankSteps, Step, Transfer, commonest
 from labkit.importers.intervals import Interval, join, overlay, starting_between, subtract, union
 
 SOURCE = "PyTorch profiler"
-WITH_ARGS = re.compile(r"gloo:|nccl|aten::(linear|conv[123]d|embedding)$")
+# The slices whose arguments give sizes. This is also matched within JSON, where a name ends at its quote.
+WITH_ARGS = re.compile(r'gloo:|nccl|aten::(?:linear|conv[123]d|embedding)(?:$|")')
 
 _SHORTEST_WAIT = 200  # µs; a shorter gap is the framework's own time between two operators
-_STEP_MARK = re.compile(r"ProfilerStep#(\d{1,15})")
+_STEP_MARK = re.compile(r"ProfilerStep#\d{1,15}")
 _LANDMARKS = {
     "enumerate(DataLoader)": "data",
     "DistributedDataParallel.forward": "forward",
@@ -124,7 +125,8 @@ def _identify(trace: Trace) -> RankSteps:
 
 def _find_steps(host: list[Slice], limits: list[str]) -> tuple[list[Step], Thread | None]:
     """The steps, and the thread that ran them."""
-    marks = [piece for piece in host if _STEP_MARK.fullmatch(piece.name)]
+    mark_names = set(filter(_STEP_MARK.fullmatch, {piece.name for piece in host}))
+    marks = [piece for piece in host if piece.name in mark_names]
     if marks:
         thread = commonest(mark.thread for mark in marks)
         steps = [

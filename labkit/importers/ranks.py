@@ -4,12 +4,13 @@ from itertools import count
 from statistics import median
 
 from labkit.errors import DataError
-from labkit.importers.imported import ImportedRun, RankSteps, commonest, listed
+from labkit.importers.imported import NS_PER_US, ImportedRun, RankSteps, commonest, listed
 
 
 def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
     run = ImportedRun(source, {}, [])
-    if len(sizes := {worker.world_size: worker.path for worker in found if worker.world_size}) > 1:
+    sizes = {worker.world_size: worker.path for worker in found if worker.world_size}
+    if len(sizes) > 1:
         jobs = listed(f"{path} has {size} ranks" for size, path in sizes.items())
         raise DataError(f"These traces come from different jobs: {jobs}. Give each job its own folder.")
     repeats = []
@@ -22,7 +23,8 @@ def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
     guessed = []
     for worker in found:
         if worker.rank is None:
-            run.workers[rank := next(free)] = worker
+            rank = next(free)
+            run.workers[rank] = worker
             guessed.append(f"{worker.path.name} is taken as rank {rank}")
     if guessed:
         run.limits.append(f"With no rank in the file or its name, {listed(guessed)}.")
@@ -39,18 +41,22 @@ def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
 def _set_clocks(run: ImportedRun) -> None:
     """Move each host's clock to that of the lowest rank's."""
     first = run.workers[min(run.workers)]
-    sums = _allreduce_ends(first)
+    first_ends = _allreduce_ends(first)
     for rank, worker in sorted(run.workers.items()):
-        ahead = (worker.origin_ns - first.origin_ns) / 1e3
+        ahead = (worker.origin_ns - first.origin_ns) / NS_PER_US
         start, end = worker.steps[0].start + ahead, worker.steps[-1].end + ahead
         apart = start > first.steps[-1].end or end < first.steps[0].start
         # An allreduce ends at nearly the same moment on all ranks, however late each joined it.
-        lags = [time + ahead - sums[step] for step, time in _allreduce_ends(worker).items() if step in sums]
+        lags = [
+            time + ahead - first_ends[step]
+            for step, time in _allreduce_ends(worker).items()
+            if step in first_ends
+        ]
         if lags and (apart or worker.host != first.host):
-            worker.origin_ns -= round(median(lags) * 1e3)
+            worker.origin_ns -= round(median(lags) * NS_PER_US)
             run.limits.append("The hosts' clocks were matched by the ends of their allreduces.")
         elif apart:
-            worker.origin_ns -= round((start - first.steps[0].start) * 1e3)
+            worker.origin_ns -= round((start - first.steps[0].start) * NS_PER_US)
             run.limits.append(
                 f"Rank {rank}'s trace shares no time with rank {min(run.workers)}'s, so it was moved to "
                 "start with it. Its clock is off, or it was profiled at another time."

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from labkit.errors import DataError, counted
 from labkit.importers import mxnet, pytorch
@@ -14,6 +15,11 @@ from labkit.importers.ranks import join_ranks
 from labkit.importers.speedometer import join_logs
 from labkit.record.record import Record
 from labkit.record.storage import indexes_under
+
+
+class _Profiled(NamedTuple):
+    source: str  # the profiler that wrote the trace
+    worker: RankSteps
 
 
 def read_outside(path: Path) -> Record:
@@ -35,7 +41,7 @@ def read_outside(path: Path) -> Record:
         if isinstance(found, Log):
             logs.append(found)
         else:
-            traces[found[0]].append(found[1])
+            traces[found.source].append(found.worker)
     notes = [
         f"Skipped {listed(names)}: {'it' if len(names) == 1 else 'each'} {reason}."
         for reason, names in skipped.items()
@@ -64,8 +70,8 @@ def _files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(24), file.name))
 
 
-def _read_file(path: Path) -> Log | tuple[str, RankSteps]:
-    """A trace is boiled down to its steps before the next is opened, so only the largest must fit memory."""
+def _read_file(path: Path) -> Log | _Profiled:
+    """A trace is reduced to its steps before the next is opened, so only the largest must fit memory."""
     file = read_text(path)
     if not is_trace(file):
         return read_log(file)
@@ -82,7 +88,7 @@ def _read_file(path: Path) -> Log | tuple[str, RankSteps]:
     if trace.cut_off:
         read = counted(len(worker.steps), "step")
         worker.limits.insert(0, f"{path.name} is cut off after {read}, and may lack transfers of those too.")
-    return source, worker
+    return _Profiled(source, worker)
 
 
 def _with_logs(run: ImportedRun, logs: list[Log]) -> ImportedRun:

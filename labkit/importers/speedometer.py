@@ -8,16 +8,25 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import NamedTuple
 
 from labkit.errors import DataError
 from labkit.importers.files import rank_in_name
-from labkit.importers.imported import Epoch, ImportedRun, RankSteps, Step, commonest
+from labkit.importers.imported import US_PER_SECOND, Epoch, ImportedRun, RankSteps, Step, commonest
 from labkit.importers.log_lines import Log, Reading
 
 SOURCE = "Speedometer log"
 
 _LOSSES = ("loss", "cross-entropy", "nll-loss", "ce")
-_Stretch = tuple[Reading, int]  # a reading, and the number of batches that it covers
+_MOST_SAMPLES = 2**31 - 1  # that a record's column holds
+_MOST_ERROR = 0.5  # of a batch size that is worked out, so that rounding makes it right
+
+
+class _Window(NamedTuple):
+    """A Speed line, and the number of batches that it was measured over."""
+
+    line: Reading
+    batches: int
 
 
 def join_logs(logs: list[Log]) -> ImportedRun:
@@ -30,18 +39,27 @@ def join_logs(logs: list[Log]) -> ImportedRun:
                     f"{run.workers[rank].path} and {log.path} seem to be logs of different jobs: pick one. "
                     "If each is one worker's, name them rank0.log, rank1.log and so on."
                 )
-            lines[rank], run.workers[rank] = readings, RankSteps(log.path, rank, [])
-    stretches = {rank: _stretches(readings) for rank, readings in lines.items()}
-    run.batch_size = _batch_size(stretches.values())
+            lines[rank] = readings
+            run.workers[rank] = RankSteps(log.path, rank, [])
+    windows = {rank: _windows(readings) for rank, readings in lines.items()}
+    run.batch_size = _batch_size(windows.values())
     places = sorted({(line.epoch, line.batch) for readings in lines.values() for line in readings})
     numbers = {place: number for number, place in enumerate(places)}
     for rank, worker in run.workers.items():
         time = 0.0
-        for line, batches in stretches[rank]:
-            samples = min(batches * (run.batch_size or 1), 2**31 - 1)
-            start, time = time, time + samples / line.speed * 1e6
-            number, lr = numbers[line.epoch, line.batch], line.metrics.get("lr", math.nan)
-            worker.steps.append(Step(number, start, time, samples, line.epoch, _loss(line.metrics), lr))
+        for line, batches in windows[rank]:
+            samples = min(batches * (run.batch_size or 1), _MOST_SAMPLES)
+            step = Step(
+                number=numbers[line.epoch, line.batch],
+                start=time,
+                end=time + samples / line.speed * US_PER_SECOND,
+                samples=samples,
+                epoch=line.epoch,
+                loss=_loss(line.metrics),
+                lr=line.metrics.get("lr", math.nan),
+            )
+            worker.steps.append(step)
+            time = step.end
     run.epochs = _epochs(logs, run)
     run.limits += [
         "A log gives speeds only: it cannot tell computing from loading data or waiting.",
@@ -67,7 +85,8 @@ def _by_rank(log: Log, run: ImportedRun) -> dict[int, list[Reading]]:
         if place in ranks[rank]:
             run.limits.append(f"{log.path.name} repeats batches, as after a restart; the last lines count.")
         ranks[rank][place] = line
-    if not ranked and len(ranks) == 1 and (named := rank_in_name(log.path)) is not None:
+    named = rank_in_name(log.path)
+    if not ranked and len(ranks) == 1 and named is not None:
         ranks = {named: ranks[0]}
     elif not ranked:
         run.data = {"ranks_known": False}
@@ -78,37 +97,35 @@ def _by_rank(log: Log, run: ImportedRun) -> dict[int, list[Reading]]:
     return {rank: [lines[place] for place in sorted(lines)] for rank, lines in ranks.items()}
 
 
-def _stretches(readings: list[Reading]) -> list[_Stretch]:
+def _windows(readings: list[Reading]) -> list[_Window]:
     interval = commonest(b.batch - a.batch for a, b in pairwise(readings) if a.epoch == b.epoch)
-    stretches: list[_Stretch] = []
+    windows: list[_Window] = []
     for before, line in zip([None, *readings], readings, strict=False):
         if line.first is None:
             batches = interval or line.batch
         else:  # a Speedometer that does not reset its metrics starts every range at 0
-            batches = line.batch - max(
-                line.first, before.batch if before and before.epoch == line.epoch else 0
-            )
-        stretches.append((line, max(batches, 1)))
-    return stretches
+            reported = before.batch if before and before.epoch == line.epoch else 0
+            batches = line.batch - max(line.first, reported)
+        windows.append(_Window(line, max(batches, 1)))
+    return windows
 
 
-def _batch_size(workers: Iterable[list[_Stretch]]) -> int | None:
+def _batch_size(workers: Iterable[list[_Window]]) -> int | None:
     """Seconds between lines = batches * batch size / speed. None unless the stamps are fine enough."""
     seconds = per_sample = 0.0
     ticks = {}  # errors in the stamps cancel along an epoch, but for those at its two ends
-    for number, stretches in enumerate(workers):
-        for (before, _), (line, batches) in pairwise(stretches):
-            if (
-                before.time
-                and line.time
-                and (before.epoch, before.batch + batches) == (line.epoch, line.batch)
-            ):
+    for number, windows in enumerate(workers):
+        for (before, _), (line, batches) in pairwise(windows):
+            follows = line.epoch == before.epoch and line.batch == before.batch + batches
+            if follows and before.time and line.time:
                 seconds += (line.time - before.time).total_seconds()
                 per_sample += batches / line.speed
-                ticks[number, line.epoch] = 1e-3 if line.time.microsecond or before.time.microsecond else 1.0
-    if not per_sample or sum(ticks.values()) / per_sample > 0.5:
+                has_milliseconds = line.time.microsecond or before.time.microsecond
+                ticks[number, line.epoch] = 1e-3 if has_milliseconds else 1.0
+    if not per_sample or sum(ticks.values()) / per_sample > _MOST_ERROR:
         return None
-    return size if 1 <= (size := round(seconds / per_sample)) < 2**31 else None
+    size = round(seconds / per_sample)
+    return size if 1 <= size <= _MOST_SAMPLES else None
 
 
 def _epochs(logs: list[Log], run: ImportedRun) -> list[Epoch]:
@@ -119,19 +136,22 @@ def _epochs(logs: list[Log], run: ImportedRun) -> list[Epoch]:
             scores[epoch, stage][name].append(value)
     ends: dict[int, float] = defaultdict(float)
     for step in (step for worker in run.workers.values() for step in worker.steps):
-        ends[step.epoch] = max(ends[step.epoch], step.end / 1e6)
-    rows, time = [], 0.0
+        ends[step.epoch] = max(ends[step.epoch], step.end / US_PER_SECOND)
+    rows = []
+    time = 0.0
     for epoch in sorted({epoch for epoch, _ in scores} | ends.keys()):
-        train, validation = (
-            {name: sum(values) / len(values) for name, values in scores[epoch, stage].items()}
-            for stage in ("train", "validation")
-        )
+        train = _means(scores[epoch, "train"])
+        validation = _means(scores[epoch, "validation"])
         top_k = next((value for name, value in validation.items() if name.startswith("top_k")), math.nan)
         accuracy = validation.get("accuracy", validation.get("acc", math.nan))
         time = max(time, ends[epoch])
         rows.append(Epoch(epoch, time, _loss(train), accuracy, top_k))
     validated = [row for row in rows if scores[row.epoch, "validation"]]
     return validated or [row for row in rows if not math.isnan(row.loss)]
+
+
+def _means(metrics: dict[str, list[float]]) -> dict[str, float]:
+    return {name: sum(values) / len(values) for name, values in metrics.items()}
 
 
 def _loss(metrics: dict[str, float]) -> float:

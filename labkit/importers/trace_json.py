@@ -1,8 +1,8 @@
 """A trace's JSON, parsed by ijson one event at a time.
 
 That takes a fraction of the memory of `json.loads`, and a file that stops short still gives all that came
-before the cut. ijson is strict and reports no positions, so this file adds two things: it mends what
-profilers write wrongly, and it finds the line and column of a fault.
+before the cut. ijson is strict and reports no positions, so this file mends what profilers write wrongly,
+and finds the line and column of a fault. To save time, it also keeps unused arguments from the parser.
 """
 
 import re
@@ -20,6 +20,7 @@ from labkit.importers.files import TextFile, strip_end
 _PIECE_BYTES = 8192  # the events of one piece are built together, and few at once is quickest
 _SCREEN_BYTES = 2048  # under half of the 4,300 digits that Python converts to an integer
 _MOST_OPEN_BRACKETS = 100  # in one screened block that closes none
+_PARSE_ERRORS = (ijson.JSONError, InvalidOperation, UnicodeError)
 
 _BARE_LIST = re.compile(rb"\s*\[")
 _NAMED_LIST = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -29,7 +30,7 @@ _SEPARATORS = re.compile(rb"[\s,:]*")
 # PyTorch leaves control characters in names unescaped.
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 # Python's `json` writes these, and JSON has no such numbers. An empty list is as unusable, and is valid.
-_NOT_FINITE = [re.compile(word + rb"(?=\s*[,\]}])") for word in (b"NaN", b"-Infinity", b"Infinity")]
+_NOT_FINITE = [re.compile(word + rb"(?=\s*[,\]}])") for word in (b"NaN", b"Infinity")]
 # It also writes a path's undecodable bytes as the second half of a surrogate pair, with no first half.
 _LONE_SURROGATE = re.compile(rb"\\u[dD][c-fC-F](?<!\\u[dD][89abAB]..\\u..)")
 _COMMA_BEFORE_END = re.compile(rb",(?=\s*\}\Z)")
@@ -41,7 +42,8 @@ class TraceJson:
     ijson's `use_float` would refuse integers of more than 63 bits, which MXNet's thread ids are.
     """
 
-    def __init__(self, file: TextFile):
+    def __init__(self, file: TextFile, keep_args: re.Pattern[str]):
+        self._skip = _unused_args(keep_args)
         self.cut_off = file.cut_off
         self._path = file.path
         self._text = file.utf8
@@ -56,13 +58,14 @@ class TraceJson:
         self._refuse_extremes()
         list_ends = _mend(self._text)
         # Stopping there too makes `_events_end` exact once the last event is read.
-        reader = _Reader(self._text, sorted({*_regular_stops(len(self._text)), *list_ends}))
+        stops = sorted({*_regular_stops(len(self._text)), *list_ends})
+        reader = _Reader(self._text, stops, self._skip)
         try:
             for event in ijson.items(reader, self._prefix):
                 yield event
                 self._events_end = reader.position
                 self._events_read += 1
-        except (ijson.JSONError, InvalidOperation, UnicodeError) as error:
+        except _PARSE_ERRORS as error:
             if not reader.ran_out:
                 raise self._syntax_error(error, near=reader.position) from None
             self.cut_off = True
@@ -71,7 +74,7 @@ class TraceJson:
         """All but the events. PyTorch writes part of it before them, and part after."""
         rest = self._text[: self._events_start] + self._text[self._events_end :]
         members = {}
-        with suppress(ijson.JSONError, InvalidOperation, UnicodeError):  # the file was cut off
+        with suppress(*_PARSE_ERRORS):  # the file was cut off
             for name, value in ijson.kvitems(_Reader(rest, _regular_stops(len(rest))), ""):
                 members[name] = value
         return members
@@ -80,15 +83,16 @@ class TraceJson:
         """An error that gives the place of the event that `events()` gave last."""
         reader = self._exact_reader(near=self._events_end)
         previous_end = self._events_start
-        for _ in islice(ijson.items(reader, self._prefix), self._events_read):
-            previous_end = reader.position
+        with suppress(*_PARSE_ERRORS):  # in arguments that the first reading passed over
+            for _ in islice(ijson.items(reader, self._prefix), self._events_read):
+                previous_end = reader.position
         return self._error_after(previous_end, problem)
 
     def _syntax_error(self, error: Exception, near: int) -> DataError:
         reader = self._exact_reader(near)
         good_end = 0
         is_complete = False
-        with suppress(type(error)):
+        with suppress(*_PARSE_ERRORS):
             for prefix, token, _ in ijson.parse(reader):
                 good_end = reader.position
                 is_complete = prefix == "" and token in ("end_map", "end_array")
@@ -96,7 +100,9 @@ class TraceJson:
             return self._error_after(
                 good_end, "more follows the end of the trace; give each trace its own file"
             )
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = "a number is too large"
+        if not isinstance(error, InvalidOperation):
+            reason = str(error).partition("\n")[0].rstrip(".")
         return self._error_after(good_end, f"this is not JSON ({reason})")
 
     def _refuse_extremes(self) -> None:
@@ -111,7 +117,7 @@ class TraceJson:
     def _exact_reader(self, near: int) -> "_Reader":
         """A reader that goes byte by byte from shortly before `near`."""
         slow_from = max(near - 2 * _PIECE_BYTES, 1)
-        return _Reader(self._text, [*_regular_stops(slow_from), *range(slow_from, near + 1)])
+        return _Reader(self._text, [*_regular_stops(slow_from), *range(slow_from, near + 1)], self._skip)
 
     def _error_after(self, position: int, problem: str) -> DataError:
         if separators := _SEPARATORS.match(self._text, position):
@@ -123,13 +129,17 @@ class TraceJson:
 
 
 class _Reader:
-    """A file for ijson, whose reads end at `stops`, so that `position` tells how far the parser has come."""
+    """A file for ijson, whose reads end at `stops`, so that `position` tells how far the parser has come.
 
-    def __init__(self, text: bytearray, stops: Iterable[int]):
+    Of what matches `skip`, the parser sees only the first group.
+    """
+
+    def __init__(self, text: bytearray, stops: Iterable[int], skip: re.Pattern[bytes] | None = None):
         self.position = 0
         self.ran_out = False
         self._text = text
         self._stops = iter(stops)
+        self._skip = skip
 
     def read(self, size: int) -> bytes:
         if size == 0:  # ijson asks whether this is a file of bytes
@@ -138,7 +148,21 @@ class _Reader:
         self.position = next(self._stops, start + _PIECE_BYTES)
         piece = bytes(self._text[start : self.position])
         self.ran_out = not piece
+        if self._skip:
+            piece = b"".join(self._skip.split(piece))  # as `sub(rb"\1", piece)` does, but quicker
         return piece.translate(_CONTROLS_TO_SPACES)
+
+
+def _unused_args(keep_args: re.Pattern[str]) -> re.Pattern[bytes]:
+    """The arguments of PyTorch's operators, but for those whose names match `keep_args`.
+
+    They are most of a trace, and ijson cannot be told to pass over them. An event that is laid out in
+    another way does not match, and is merely parsed in full.
+    """
+    event_up_to_args = rf'"cpu_op", ?"name": ?"(?!{keep_args.pattern})[^"]*+",[^{{]*+(?<="args": )\{{'
+    args = r"[^}]*+"
+    next_event = r'\}\s*\},\s*\{\s*"ph"'
+    return re.compile(f"({event_up_to_args}){args}(?={next_event})".encode())
 
 
 def _regular_stops(end: int) -> range:
@@ -149,16 +173,20 @@ def _mend(text: bytearray) -> list[int]:
     """Make `text` strict JSON without moving anything. Returns where each list's last object ends."""
     strip_end(text, b" \t\r\n")  # a token that was cut must end the file, or it would be a syntax error
     for pattern in _NOT_FINITE:
-        _overwrite(text, pattern.finditer(text), b"[]")
-    _overwrite(text, _LONE_SURROGATE.finditer(text), b"\\uff")
-    _overwrite(text, _COMMA_BEFORE_END.finditer(text, max(len(text) - _PIECE_BYTES, 0)), b" ")
+        for start, end in _spans(pattern, text):
+            if text[start - 1] == ord("-"):
+                start -= 1
+            text[start:end] = b"[]".ljust(end - start)
+    if b"\\" in text:  # seldom so, and far quicker to rule out
+        for start, end in _spans(_LONE_SURROGATE, text):
+            text[start:end] = b"\\uff"
+    text[-_PIECE_BYTES:] = _COMMA_BEFORE_END.sub(b" ", text[-_PIECE_BYTES:])
     list_ends = []
-    for start, end in [match.span() for match in _LAST_OBJECT_OF_LIST.finditer(text)]:
+    for start, end in _spans(_LAST_OBJECT_OF_LIST, text):
         text[start:end] = text[start:end].replace(b",", b" ")  # Chrome allows a comma after the last event
         list_ends.append(start + 1)
     return list_ends
 
 
-def _overwrite(text: bytearray, matches: Iterable[re.Match[bytes]], replacement: bytes) -> None:
-    for start, end in [match.span() for match in matches]:
-        text[start:end] = replacement.ljust(end - start)
+def _spans(pattern: re.Pattern[bytes], text: bytearray) -> list[tuple[int, int]]:
+    return [match.span() for match in pattern.finditer(text)]

@@ -157,10 +157,16 @@ def test_doctor_on_the_local_cluster(capsys):
     assert all(words in report for words in (f"labkit {labkit.__version__}", "devices cpu", "Gbit/s"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_hosts_file_as_people_write_it(tmp_path, encoding):
-    (tmp_path / "hosts").write_bytes("# ours\r\n a slots=4\r\n\r\nb # slow\r\n".encode(encoding))
+    (tmp_path / "hosts").write_bytes("# café\r\n a slots=4\r\n\r\nb # slow\r\n".encode(encoding))
     assert read_hosts(tmp_path / "hosts") == ["a", "b"]
+
+
+def test_a_binary_hosts_file_is_refused(tmp_path):
+    (tmp_path / "hosts").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    with pytest.raises(labkit.DataError, match="hosts is not text"):
+        read_hosts(tmp_path / "hosts")
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,22 @@ def test_a_table_as_people_save_it(tmp_path, content):
     assert contents(file) == contents(file, label="kind") == TABLE
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("label", ["né", "€", "ß", "µm", "œuf"])
+@pytest.mark.parametrize("end", ["", "\n\x1a"])
+def test_a_short_table_is_never_garbled(tmp_path, encoding, label, end):
+    """Guessers of encodings get these wrong, and take a file that starts with ID3 for music."""
+    (file := tmp_path / "t.csv").write_bytes(f"ID3,y\n1,a\n2,{label}{end}".encode(encoding))
+    assert contents(file) == ([[1], [2]], ["a", label])
+
+
+@pytest.mark.parametrize("text", ["2,25|a\n1,5|b, c\n", "Birds\n2,25;a;\n1,5;b, c\n2,25;a\n"])
+def test_a_decimal_comma_is_not_taken_for_the_separator(tmp_path, text):
+    (file := tmp_path / "t.csv").write_text(text)
+    x, y = contents(file)
+    assert (x[:2], y[:2]) == ([[2.25], [1.5]], ["a", "b, c"])
+
+
 def test_label_picks_a_column_and_classes_may_start_at_one(tmp_path):
     (file := tmp_path / "t.tsv").write_text("a\tb\tc\n1\t5\t7\n2\t6\t8\n")
     assert contents(file, label="A") == contents(file, label=0) == ([[5, 7], [6, 8]], [1, 2])
@@ -141,9 +157,15 @@ def test_a_download_is_checked_kept_and_explained(tmp_path, cifar, monkeypatch):
         with pytest.raises(labkit.DataError, match=r"checksum is wrong.*Put cifar\.tar\.gz in .*cifar10"):
             load_dataset("cifar10")
         assert list((home / "cifar10").iterdir()) == []
+        (tmp_path / "cifar.tar.gz").rename(tmp_path / "away")
+        with pytest.raises(labkit.DataError, match=r"cifar\.tar\.gz could not be fetched \(404"):
+            load_dataset("cifar10")
+        (tmp_path / "away").rename(tmp_path / "cifar.tar.gz")
         publish(hashlib.md5((tmp_path / "cifar.tar.gz").read_bytes()).hexdigest())
         assert contents("cifar10") == cifar
         server.shutdown()
+    [kept] = (home / "cifar10").iterdir()
+    assert (kept.name, kept.stat().st_mode) == ("cifar.tar.gz", (tmp_path / "cifar.tar.gz").stat().st_mode)
     assert contents("cifar10") == cifar
 
 

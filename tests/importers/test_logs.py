@@ -123,6 +123,12 @@ def test_a_number_cut_short_is_not_believed(read):
     assert "cut off" not in limits(read(text.rstrip()))
 
 
+def test_nor_is_one_that_is_cut_within_a_character(tmp_path):
+    text = TRAIN_LOG.read_text()
+    (cut := tmp_path / "train.log").write_bytes(text[: text.index("0.857500") + 4].encode("utf-16")[:-1])
+    assert summary.accuracy(read_outside(cut)) == 0.8467
+
+
 def test_cut_off_gzip_keeps_its_whole_lines(tmp_path):
     (cut := tmp_path / "train.log.gz").write_bytes(gzip.compress(TRAIN_LOG.read_bytes())[:-150])
     record = read_outside(cut)

@@ -255,6 +255,48 @@ def test_a_cut_at_any_character_is_a_cut(tmp_path):
         assert says(read_outside(cut), "cut off after 1 step,")
 
 
+HEADER = {"distributedInfo": {"rank": 1, "world_size": 2, "groups": [{"size": 2}]}, "host_name": "hôte"}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        b'"a\ttab and a\nline end"',
+        b'"stray \xff\xc3 bytes"',
+        b'"\\udc80 \\ud83d\\ude00"',
+        b"[NaN, -Infinity, Infinity, 1e400, 18446744073709551615]",
+        b'"[1., NaN, -Infinity]"',
+        b'[{"host_name": {"a": "}}, {"}}, {"b": 1}]',
+    ],
+)
+@pytest.mark.parametrize("category", ["cpu_op", "user_annotation"])  # the first's arguments are passed over
+def test_what_is_not_strict_json_is_mended(tmp_path, value, category):
+    events = [event("odd", 0, 1, category, 9, odd="VALUE"), *gpu_step(0, 0)]
+    clean = save(tmp_path / "trace.json", {"traceEvents": events} | HEADER)
+    expected = read_outside(clean)
+    clean.write_bytes(clean.read_bytes().replace(b'"VALUE"', value))
+    record = read_outside(clean)
+    assert record.frame("spans").equals(expected.frame("spans"))
+    assert (record.info.hosts["worker"], record.info.limits) == (["", "hôte"], expected.info.limits)
+
+
+def test_commas_may_follow_the_last_event_and_the_header(tmp_path):
+    events, header = json.dumps(gpu_step(0, 0))[:-1], json.dumps(HEADER)[1:-1]
+    (trace := tmp_path / "trace.json").write_text(f'{{"traceEvents": {events},\n], {header},\n}}\n')
+    record = read_outside(trace)
+    assert record.info.hosts["worker"] == ["", "hôte"]
+    assert not says(record, "cut off")
+
+
+@pytest.mark.parametrize(("fault", "problem"), [('{"ph": "X"}', "an event"), ("oops", "this is not JSON")])
+def test_a_fault_deep_in_a_trace_has_its_line(tmp_path, fault, problem):
+    lines = [json.dumps(event("aten::add", n, n + 1, size=n)) for n in range(500)]
+    lines[400] = f"  {fault}"
+    (bad := tmp_path / "bad.json").write_text("[" + ",\n".join(lines) + "]")
+    with pytest.raises(DataError, match=f"line 401, column 3: {problem}"):
+        read_outside(bad)
+
+
 def test_a_killed_mxnet_process_leaves_no_closing_brackets(tmp_path):
     text = unpacked(MXNET / "rank1_profile.json.gz")
     (cut := tmp_path / "rank1_profile.json").write_text(text[: text.rindex("]")])
@@ -277,6 +319,9 @@ def test_a_killed_mxnet_process_leaves_no_closing_brackets(tmp_path):
         ),
         (b'{"traceEvents": [{"ph": "X", "name": "a", "ts": NaN, "dur": 1}]}', "column 18: an event"),
         (b'{"traceEvents": [7]}', "column 18: an event"),
+        (b'{"traceEvents": [' + b"9" * 5000 + b"]}", "too long or too deeply nested"),
+        (b'{"traceEvents": ' + b"[" * 100_000, "too long or too deeply nested"),
+        (b'{"schemaVersion": 1, "baseTimeNanoseconds": 1e999999999, "traceEvents": []}', "whole numbers"),
         (b'{"traceEvents": []} {"traceEvents": []}', "more follows the end"),
         (b'{"traceEvents": []}', "none of PyTorch's or MXNet's operators"),
         (b'{"traceEvents": [{"ph', "is cut off before"),
