@@ -58,7 +58,7 @@ def test_a_short_table_is_never_garbled(tmp_path, encoding, label, end):
     assert contents(file) == ([[1], [2]], ["a", label])
 
 
-@pytest.mark.parametrize("text", ["2,25|a\n1,5|b, c\n", "Birds\n2,25;a;\n1,5;b, c\n2,25;a\n"])
+@pytest.mark.parametrize("text", ["2,25|a\n1,5|b, c\n", "Birds\n2,25;a;\n1,5;b, c\n2,25;a\n3,5;a\n"])
 def test_a_decimal_comma_is_not_taken_for_the_separator(tmp_path, text):
     (file := tmp_path / "t.csv").write_text(text)
     x, y = contents(file)
