@@ -9,7 +9,6 @@ dependencies:
   - cloudpickle>=3
   - distributed>=2026.7
   - greenlet>=3.1
-  - ijson>=3.6
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyterlab>=4.4
@@ -27,4 +26,5 @@ dependencies:
   - tqdm>=4.67
   - pip
   - pip:
+      - ijson>=3.6  # conda-forge's build lacks the compiled parser, and is far slower
       - -e .

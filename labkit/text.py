@@ -12,6 +12,8 @@ def decode(content: bytes) -> str:
     >>> decode("né".encode("utf-16")), decode("né".encode("utf-8")), decode("né".encode("cp1252"))
     ('né', 'né', 'né')
     """
+    if not content:
+        return ""  # of which the library would warn
     from bs4 import UnicodeDammit  # slow to import, and most runs read no text
 
     # Excel writes cp1252. It lacks five bytes, and latin-1, which has them all, ends the search.
