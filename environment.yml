@@ -15,7 +15,7 @@ dependencies:
   - matplotlib-base>=3.10
   - ml_dtypes>=0.5
   - msgpack-python>=1.1
-  - numpy>=2.1
+  - numpy>=2.1.2
   - pandas>=2.2
   - pillow>=11
   - pooch>=1.8

@@ -228,11 +228,11 @@ def test_a_set_too_large_to_hold_is_read_by_index_with_the_same_result(runtime, 
 
 
 def test_data_reaches_each_dask_worker_once(monkeypatch):
-    from labkit.runtime.dask.calls import Calls
+    from labkit.runtime.dask.rpc import Rpc
 
-    calls, call = [], Calls.on
+    calls, call = [], Rpc.on_worker
     monkeypatch.setattr(
-        Calls, "on", lambda self, name, f, *a: calls.append(f.__name__) or call(self, name, f, *a)
+        Rpc, "on_worker", lambda self, name, f, *a: calls.append(f.__name__) or call(self, name, f, *a)
     )
     x = RNG.random((100, 3))
     for _ in range(3):

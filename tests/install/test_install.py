@@ -30,7 +30,9 @@ def test_a_built_wheel_has_the_notebooks_and_the_data(tmp_path):
 import pathlib, labkit, labkit.cli.lab
 assert pathlib.Path(labkit.__file__).parent.parent.name == "site"
 labkit.cli.lab.copy_notebooks(pathlib.Path("notebooks"))
-print(labkit.train(steps=2, cluster=labkit.VirtualCluster()).status)
+run = labkit.train(steps=2, cluster=labkit.VirtualCluster())
+assert run.diagnose()._repr_html_()  # from a template
+print(run.status)
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert (
