@@ -225,5 +225,7 @@ def create(name: str, **arguments: Any) -> Optimizer:
     owner = f"The optimizer {name!r}"
     if "lr" in arguments:  # as `labkit.train` calls it
         raise ConfigError(f"{owner} has no argument 'lr'. Did you mean 'learning_rate'?")
+    if "multi_precision" in arguments:  # which scripts for MXNet often give as None
+        arguments["multi_precision"] = bool(arguments["multi_precision"])
     rule = OPTIMIZERS[name]
     return rule(**checked_arguments(owner, rule, arguments))

@@ -16,8 +16,11 @@ def decode(content: bytes) -> str:
         return ""  # of which the library would warn
     from bs4 import UnicodeDammit  # slow to import, and most runs read no text
 
-    # Excel writes cp1252. It lacks five bytes, and latin-1, which has them all, ends the search.
-    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    found = UnicodeDammit(content, user_encodings=["utf-8", "latin-1"])  # latin-1 fits any bytes
+    if found.original_encoding == "latin-1":
+        # Excel writes cp1252, which lacks five bytes. One of those must not change how the rest is read.
+        return content.decode("cp1252", errors="replace")
+    return found.unicode_markup or ""
 
 
 def stream_decoder(start: bytes) -> codecs.IncrementalDecoder:

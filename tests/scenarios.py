@@ -8,7 +8,7 @@ import labkit
 from labkit.analysis import summary
 from labkit.analysis.steady import SteadyState
 from labkit.analysis.verdict import verdict
-from labkit.kvstore.registry import STORES
+from labkit.kvstore.registry import STORES, traits_of
 from labkit.runs.plan import make_plan
 from labkit.runs.runtimes import runtime_for
 from labkit.runs.starting import job_for, record_for
@@ -71,7 +71,7 @@ def scenario(seed):
 
 
 def _healthy(draw, cause):
-    stores = [name for name, kind in STORES.items() if kind.has_servers or not cause.startswith("server")]
+    stores = [name for name in STORES if traits_of(name).has_servers or not cause.startswith("server")]
     workers = draw.choice([4, 6] if cause == "server link" else [2, 3, 4, 6, 8])
     megabytes, layers = draw.choice([5, 20, 100, 250]), draw.choice([1, 4, 10])
     model = labkit.Profile(megabytes=megabytes, layers=layers, samples_per_second=draw.choice([80, 160, 320]))
@@ -83,7 +83,11 @@ def _healthy(draw, cause):
 
 def _plant(draw, cause, settings):
     """Changes to the settings and to the cluster, and the start of (bottleneck, rank, phase)."""
-    model, workers, servers = settings["model"], settings["workers"], STORES[settings["kvstore"]].has_servers
+    model, workers, servers = (
+        settings["model"],
+        settings["workers"],
+        traits_of(settings["kvstore"]).has_servers,
+    )
     rank, size = draw.randrange(workers), draw.uniform(0.25, 1.5)
     delay = size * 32 / model.samples_per_second
     bandwidth = {"bandwidth": f"{model.megabytes / delay:.3f} MB/s"}

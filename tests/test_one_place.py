@@ -19,8 +19,7 @@ NEW_STORE = """
 
 @built_in("gossip")
 class Gossip(Strategy):
-    local = True
-    own_settings = frozenset({"gossip_hop"})
+    traits = Traits(local=True, own_settings={"gossip_hop"})
 
     @classmethod
     def from_settings(cls, settings):

@@ -1,9 +1,11 @@
 """What programs and notebooks written against earlier releases import."""
 
 import inspect
+import json
 from importlib import import_module
 
 import pytest
+from helpers import VIRTUAL
 
 import labkit
 
@@ -48,3 +50,27 @@ def test_students_copies_of_the_notebooks_still_show_what_their_text_describes(m
 def test_a_public_name_is_still_where_it_was_defined(place):
     module, _, name = place.rpartition(".")
     assert getattr(import_module(f"labkit.{module}"), name) is getattr(labkit, name)
+
+
+def test_the_scaling_of_the_data_is_where_the_manual_has_always_said():
+    run = labkit.train(steps=1, cluster=VIRTUAL)
+    data = json.loads((run.path / "run.json").read_text())["facts"]["data"]
+    assert (data["shift"], data["scale"]) == (0, 1 / 16)
+
+
+def test_false_and_none_still_turn_things_off():
+    sgd = labkit.optimizer.create("sgd", momentum=False, wd=False, multi_precision=None)
+    assert (sgd.momentum, sgd.wd, sgd.multi_precision) == (0, 0, False)
+    assert labkit.nn.Dropout(False).rate == 0
+
+
+def test_a_modules_calls_at_launch_do_not_reach_the_ranks_more_than_once():
+    torch = pytest.importorskip("torch")
+    from labkit.pytorch.module import TorchBlueprint
+
+    module = torch.nn.Linear(3, 2)
+    module.calls = 0
+    module.register_forward_pre_hook(lambda self, _: setattr(self, "calls", self.calls + 1))
+    blueprint = TorchBlueprint(module)
+    blueprint.describe((3,), 2)
+    assert blueprint._module.calls == 1

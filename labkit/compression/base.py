@@ -20,8 +20,8 @@ class Compressor:
     error_feedback = True
     """Whether what `decode` failed to give back is added to the next gradient, so that nothing is lost."""
 
-    allreduce: Callable[..., None] | None = None
-    """Optionally a method, `allreduce(comm, x, shapes, state)`, which sums `x` over all ranks in place.
+    allreduce_bucket: Callable[..., None] | None = None
+    """Optionally a method, `allreduce_bucket(comm, x, shapes, state)`, to sum `x` over all ranks in place.
 
     Without it, the store "allreduce" has every rank gather and decode every packed gradient. Define it if
     your method has a cheaper way. `x` is a bucket: tensors of these `shapes`, flat and end to end.

@@ -27,11 +27,11 @@ def allreduce(
     comm: Comm, x: Array, compressor: Compressor, shapes: Sequence[Shape], state: dict[str, Any]
 ) -> None:
     """Sum `x` over all ranks, in place: by the compressor's own allreduce, or else by gathering."""
-    if compressor.allreduce is None:
+    if compressor.allreduce_bucket is None:
         gathered_allreduce(comm, x, Codec(comm, compressor, shapes, state))
     else:
         with logging_to(comm.log):
-            compressor.allreduce(comm, x, shapes, state)
+            compressor.allreduce_bucket(comm, x, shapes, state)
 
 
 def gathered_allreduce(comm: Comm, x: Array, codec: Codec) -> None:

@@ -67,7 +67,7 @@ class PowerSGD(Compressor):
     def wire_size(self, shape: Shape) -> int:
         return _FLOAT32_BYTES * sum(self._factor_sizes(shape))
 
-    def allreduce(self, comm: Comm, x: Array, shapes: Sequence[Shape], state: dict[str, Any]) -> None:
+    def allreduce_bucket(self, comm: Comm, x: Array, shapes: Sequence[Shape], state: dict[str, Any]) -> None:
         """The same iteration, on the sum of all ranks' matrices.
 
         Both products are linear in M, so each rank multiplies its own M and an ordinary allreduce sums

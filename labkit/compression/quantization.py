@@ -28,7 +28,7 @@ class Narrowing(Compressor):
     def wire_size(self, shape: Shape) -> int:
         return 2 * math.prod(shape)
 
-    def allreduce(self, comm: Comm, x: Array, shapes: Sequence[Shape], state: dict[str, Any]) -> None:
+    def allreduce_bucket(self, comm: Comm, x: Array, shapes: Sequence[Shape], state: dict[str, Any]) -> None:
         """Cost per rank: as many messages as the ring's allreduce, and half of its bytes."""
         narrow_reduce_scatter(comm, x, self)
         narrow_allgather(comm, x, self)

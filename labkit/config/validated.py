@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
 from numbers import Integral
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -61,9 +61,13 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     >>> checked("rate", 1, float)
     1.0
     """
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers too
+    plain = value
+    if isinstance(value, bool):  # `momentum=False` is a common way to write 0
+        plain = float(value) if _takes_fractions(annotation) else value
+    elif isinstance(value, Integral):  # NumPy's integers too
+        plain = int(value)
     try:
-        return _validator(annotation).validate_python(int(value) if is_whole else value)
+        return _validator(annotation).validate_python(plain)
     except ValidationError as error:
         raise ConfigError(_not_valid(name, value, error.errors()[0])) from None
 
@@ -75,6 +79,10 @@ def checked_arguments(owner: str, dataclass: type, arguments: Mapping[str, Any])
         if name not in annotations:
             raise ConfigError(f"{owner} has no argument {name!r}.{did_you_mean(name, annotations)}")
     return {name: checked(f"{owner}: {name}", value, annotations[name]) for name, value in arguments.items()}
+
+
+def _takes_fractions(annotation: Any) -> bool:
+    return annotation is float or any(_takes_fractions(part) for part in get_args(annotation))
 
 
 @cache

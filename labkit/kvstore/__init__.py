@@ -5,5 +5,6 @@ other `messages`. `strategies` has the stores that need no server. `api` puts MX
 """
 
 from labkit.kvstore.api import KVStore, create
+from labkit.kvstore.traits import Traits
 
-__all__ = ["KVStore", "create"]
+__all__ = ["KVStore", "Traits", "create"]

@@ -56,7 +56,7 @@ class BucketCollectives:
         elif isinstance(self._compressor, Narrowing):
             compressed.narrow_reduce_scatter(self._comm, grads, self._compressor)
         else:
-            raise ValueError('reduce_scatter takes only fp16 and bf16, so set takes_compression = "16-bit"')
+            raise ValueError('reduce_scatter takes only fp16 and bf16, so declare takes_compression="16-bit"')
 
     def allgather(self, weights: Array) -> None:
         """Fill the other chunks of `weights` from the ranks that own them."""

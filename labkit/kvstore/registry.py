@@ -9,17 +9,19 @@ from labkit.errors import ConfigError, check_choice
 from labkit.kvstore import hosts, served  # noqa: F401 (importing them puts their stores in STORES)
 from labkit.kvstore.replicas import ReplicaStore
 from labkit.kvstore.store import Store
-from labkit.kvstore.strategies import Strategy
+from labkit.kvstore.strategies import Strategy, declared_traits
 from labkit.kvstore.traits import STORES as STORES
 from labkit.kvstore.traits import Traits
 
 
-def traits_of(kvstore: Any) -> Traits | type[Traits]:
+def traits_of(kvstore: Any) -> Traits:
     """`kvstore` is a name, or a user's `Strategy` or its class."""
-    if strategy := _users_strategy(kvstore):
-        return strategy
+    strategy = _users_strategy(kvstore)
+    if strategy is not None:
+        return declared_traits(strategy)
     check_choice("kvstore", kvstore, STORES)
-    return STORES[kvstore]
+    kind = STORES[kvstore]
+    return declared_traits(kind) if issubclass(kind, Strategy) else kind.traits
 
 
 def name_of(kvstore: Any) -> str:
@@ -31,13 +33,13 @@ def name_of(kvstore: Any) -> str:
 def open_store(comm: Comm, settings: ExchangeSettings) -> Store:
     """Every worker opens the same stores, in the same order."""
     store: Store
-    if strategy := _users_strategy(settings.kvstore):
+    strategy = _users_strategy(settings.kvstore)
+    if strategy is not None:
         store = ReplicaStore(comm, strategy)
-    elif issubclass(kind := STORES[settings.kvstore], Strategy):
-        store = ReplicaStore(comm, kind.from_settings(settings))
+    elif issubclass(STORES[settings.kvstore], Strategy):
+        store = ReplicaStore(comm, STORES[settings.kvstore].from_settings(settings))
     else:
-        assert issubclass(kind, served.ServerStore)
-        store = kind(comm, settings)
+        store = STORES[settings.kvstore](comm, settings)
     store.compressor = make_compressor(settings.compression)
     return store
 
@@ -64,7 +66,7 @@ def check_pairing(settings: ExchangeSettings) -> None:
         )
 
 
-def _takes(traits: Traits | type[Traits], compressor: Compressor) -> bool:
+def _takes(traits: Traits, compressor: Compressor) -> bool:
     if traits.takes_compression == "16-bit":
         return isinstance(compressor, Narrowing)
     return traits.takes_compression == "any"

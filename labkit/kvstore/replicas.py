@@ -13,7 +13,7 @@ from labkit.compression.compressors import Float16
 from labkit.device import Array, Shape, beside
 from labkit.kvstore.bucket import BucketOptimizer, BucketState
 from labkit.kvstore.store import Outcome, OwnState, Store
-from labkit.kvstore.strategies import Strategy
+from labkit.kvstore.strategies import Strategy, declared_traits
 from labkit.kvstore.update import MASTER, Update, master_of, slots_of, state_bytes
 from labkit.optimizer import State
 
@@ -24,7 +24,8 @@ class ReplicaStore(Store):
     overwrites_grads = True
 
     def __init__(self, comm: Comm, strategy: Strategy):
-        super().__init__(comm, traits=strategy)
+        super().__init__(comm)
+        self.traits = declared_traits(strategy)
         self._strategy = strategy
         self._buckets: dict[str, BucketState] = {}
         self._last: Handle | None = None

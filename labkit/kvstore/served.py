@@ -27,6 +27,8 @@ from labkit.kvstore.traits import Traits, built_in
 from labkit.kvstore.update import Update, slots_of
 from labkit.optimizer import State
 
+_READS = frozenset({"servers", "placement", "priority"})  # the settings that every store with servers reads
+
 
 @dataclass
 class _RemoteShard:
@@ -47,13 +49,11 @@ class _Key:
     last_priority: float = 0
 
 
-class ServerStore(Store, Traits):
-    has_servers = True
-    takes_compression = "any"
-    own_settings = frozenset({"servers", "placement", "priority"})
+class ServerStore(Store):
+    traits = Traits(has_servers=True, takes_compression="any", own_settings=_READS)
 
     def __init__(self, comm: Comm, settings: ExchangeSettings):
-        super().__init__(comm, traits=self)
+        super().__init__(comm)
         self.settings = settings
         self.pushed: Counter[str] = Counter()  # by key
         self._client = Client(comm, self.tag)
@@ -116,7 +116,7 @@ class ServerStore(Store, Traits):
             )
             push = NOTHING if grads is None else self._packed(shard, grads)
             into = None if out is None else out[shard.part]
-            if self.in_step and not request.pull:  # whoever pulls next waits for this push's round
+            if self.traits.in_step and not request.pull:  # whoever pulls next waits for this push's round
                 self._client.tell(call, shard.server, request, push)
             else:
                 self._client.ask(call, shard.server, request, push, into, update.step)
@@ -205,9 +205,9 @@ class SyncStore(ServerStore):
 class AsyncStore(ServerStore):
     """Servers apply each push as it arrives. Nobody waits, but gradients come from old weights."""
 
-    in_step = False
-    waits_for_others = "never"
-    own_settings = ServerStore.own_settings | {"async_scale"}
+    traits = ServerStore.traits.but(
+        in_step=False, waits_for_others="never", own_settings=_READS | {"async_scale"}
+    )
 
     def max_lag(self) -> float:
         return math.inf
@@ -220,8 +220,9 @@ class BoundedStore(AsyncStore):
     Ho et al., "More Effective Distributed ML via a Stale Synchronous Parallel Parameter Server" (2013).
     """
 
-    waits_for_others = "at times"
-    own_settings = AsyncStore.own_settings | {"max_lag"}
+    traits = AsyncStore.traits.but(
+        waits_for_others="at times", own_settings=_READS | {"async_scale", "max_lag"}
+    )
 
     def max_lag(self) -> float:
         return self.settings.max_lag

@@ -38,13 +38,13 @@ class OwnState(NamedTuple):
 class Store(ABC):
     """Keys are strings here, and arrays are flat."""
 
+    traits: Traits
     overwrites_grads = False
 
-    def __init__(self, comm: Comm, traits: Traits):
+    def __init__(self, comm: Comm):
         opened = context_of(comm).resources
         self.tag = f"store {len(opened)}"  # every worker opens its stores in the same order
         self.comm = comm.group(range(comm.size), self.tag)
-        self.traits = traits
         self.pushers = list(range(comm.size))  # the ranks whose gradients leave their host
         self.compressor: Compressor | None = None
         opened.append(self)

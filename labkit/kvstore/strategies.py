@@ -8,15 +8,18 @@ from typing import Any, Self
 from labkit.comm.comm import Comm
 from labkit.config.groups import ExchangeSettings
 from labkit.device import Array
+from labkit.errors import ConfigError
 from labkit.kvstore.bucket import BucketOptimizer
 from labkit.kvstore.traits import Traits, built_in
 
 
-class Strategy(Traits):
-    """A way to turn every worker's gradients into new weights. Subclass it and pass one as `kvstore=`.
+class Strategy:
+    """A way to turn every worker's gradients into new weights. Subclass it and pass one as `kvstore=`."""
 
-    A subclass may set `local`, `shards_state` and `takes_compression`, which `Traits` explains.
-    """
+    traits = Traits()
+
+    local = False
+    """A short way to set that one trait."""
 
     @classmethod
     def from_settings(cls, settings: ExchangeSettings) -> Self:
@@ -33,12 +36,19 @@ class Strategy(Traits):
         raise NotImplementedError
 
 
+def declared_traits(strategy: Strategy | type[Strategy]) -> Traits:
+    """A user's class may use the name `traits` for something of its own, and then it has the defaults."""
+    traits = strategy.traits if isinstance(strategy.traits, Traits) else Traits()
+    if traits.has_servers or not traits.in_step:
+        raise ConfigError("kvstore: a Strategy has no servers, and its workers always go in step.")
+    return traits.but(local=True) if strategy.local else traits
+
+
 @built_in("allreduce")
 class Allreduce(Strategy):
     """Every worker gets the sum of all gradients, and makes the same update."""
 
-    takes_compression = "any"
-    own_settings = frozenset({"algorithm"})
+    traits = Traits(takes_compression="any", own_settings=frozenset({"algorithm"}))
 
     def __init__(self, algorithm: Any = "auto"):
         self._algorithm = algorithm
@@ -62,9 +72,11 @@ class Zero(Strategy):
     Rajbhandari et al., "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models" (2020).
     """
 
-    shards_state = True
-    takes_compression = "16-bit"
-    why_not_compressed = "it sums each chunk on one rank, which of the compressors only fp16 and bf16 allow"
+    traits = Traits(
+        shards_state=True,
+        takes_compression="16-bit",
+        why_not_compressed="it sums each chunk on one rank, which only fp16 and bf16 allow",
+    )
 
     def exchange(
         self, comm: Comm, weights: Array, grads: Array, optimizer: BucketOptimizer, state: dict[str, Any]
@@ -85,10 +97,12 @@ class LocalSGD(Strategy):
     Stich, "Local SGD Converges Fast and Communicates Little" (2019).
     """
 
-    local = True
-    waits_for_others = "at times"
-    why_not_compressed = "it sends weights, and never a gradient"
-    own_settings = frozenset({"algorithm", "local_steps"})
+    traits = Traits(
+        local=True,
+        waits_for_others="at times",
+        why_not_compressed="it sends weights, and never a gradient",
+        own_settings=frozenset({"algorithm", "local_steps"}),
+    )
 
     def __init__(self, period: int, algorithm: Any = "auto"):
         self._period = period

@@ -1,39 +1,44 @@
 """What the rest of labkit needs to know about a store. Each store declares it once, on its class."""
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
+
+from labkit.config.validated import Validated
 
 
-class Traits:
-    """The defaults suit a `Strategy` that sums gradients, and a subclass overrides what differs."""
+class Traits(Validated):
+    """A store's class has one as `traits`. The defaults suit a `Strategy` that sums gradients."""
 
-    has_servers = False
+    has_servers: bool = False
 
-    in_step = True
+    in_step: bool = True
     """Workers depend on each other's steps, so they must all take the same number."""
 
-    waits_for_others = "each step"
-    """Or "at times", or "never": how often a slow worker holds up the rest. A diagnosis needs to know."""
+    waits_for_others: Literal["each step", "at times", "never"] = "each step"
+    """How often one slow worker holds up the rest. A diagnosis needs it to explain a wait."""
 
-    local = False
+    local: bool = False
     """False: a gradient is one worker's part of the global batch's mean, so the workers' are to be summed.
     True: it is the mean over the worker's own batch, and replicas may differ."""
 
-    shards_state = False
+    shards_state: bool = False
     """Each worker updates only its own chunk of a bucket, and so holds 1/N of the optimizer's state."""
 
     takes_compression: Literal["any", "16-bit", "none"] = "none"
 
-    why_not_compressed = "a Strategy decides for itself what it sends"
+    why_not_compressed: str = "a Strategy decides for itself what it sends"
     """What to tell a user who asks for a compression that it does not take."""
 
     own_settings: frozenset[str] = frozenset()
     """Of the settings that only some stores read, those that this one does."""
 
+    def but(self, **changes: Any) -> "Traits":
+        return Traits(**dict(self) | changes)
 
-STORES: dict[str, type[Traits]] = {}
 
-_Store = TypeVar("_Store", bound=type[Traits])
+STORES: dict[str, type[Any]] = {}
+
+_Store = TypeVar("_Store", bound=type[Any])
 
 
 def built_in(name: str) -> Callable[[_Store], _Store]:

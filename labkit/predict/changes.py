@@ -5,7 +5,7 @@ from typing import Any
 from labkit.config.cluster import VirtualCluster
 from labkit.errors import ConfigError
 from labkit.kvstore.registry import traits_of
-from labkit.nn.hollow import HollowBlueprint
+from labkit.nn.sizes_only import SizesOnlyBlueprint
 from labkit.predict.replay import Replay
 
 
@@ -22,7 +22,7 @@ def changed(replay: Replay, changes: dict[str, Any]) -> Replay:
         model = replay.timed_by_flops  # the measured times are of the old device
         cluster = cluster.replace(memory_bandwidth=None, launch_time=None)
     model = changes.pop("model", model)
-    if not isinstance(model, HollowBlueprint):
+    if not isinstance(model, SizesOnlyBlueprint):
         raise ConfigError('what_if trains nothing, so its model is a Profile: try labkit.Profile("vgg16").')
     return Replay(model, _still_valid(replay.settings, changes) | changes, cluster.replace(**hardware))
 

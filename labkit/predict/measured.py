@@ -19,8 +19,8 @@ from labkit.config.straggler import Straggler
 from labkit.device import Cost
 from labkit.errors import ConfigError
 from labkit.kvstore.registry import traits_of
-from labkit.nn.hollow import HollowBlueprint
 from labkit.nn.model import LayerInfo
+from labkit.nn.sizes_only import SizesOnlyBlueprint
 from labkit.optimizer import OPTIMIZERS
 from labkit.predict.replay import Replay, as_bandwidth, final_settings, recorded_layers
 from labkit.record.record import Record
@@ -55,7 +55,7 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
         speeds = _worker_speeds(settings, nbytes, usual["update"])
 
     has_flops = any(layer.forward.flops for layer in layers)
-    timed_by_flops = HollowBlueprint(layers) if has_flops else None
+    timed_by_flops = SizesOnlyBlueprint(layers) if has_flops else None
     if steady.alone:  # no link was measured, so it gets the default network
         return Replay(model, settings, VirtualCluster(**_NO_OVERHEADS, **speeds), timed_by_flops)
     cluster = VirtualCluster(**_NO_OVERHEADS, **_IDEAL_LINKS, **speeds)
@@ -108,7 +108,7 @@ def _layers_from_transfers(steady: SteadyState) -> list[LayerInfo]:
 
 def _timed_model(
     steady: SteadyState, layers: list[LayerInfo], usual: pd.Series, samples: int
-) -> HollowBlueprint:
+) -> SizesOnlyBlueprint:
     """Share the passes' measured seconds among the layers, as their costs were shared."""
     backward = usual.get("backward", 0.0)
     forward = usual.drop(["update", "backward"], errors="ignore").sum()  # and all else that comes first
@@ -122,7 +122,7 @@ def _timed_model(
         timed.append(
             replace(layer, forward=Cost(forward / samples * share), backward=Cost(backward / samples * share))
         )
-    return HollowBlueprint(timed)
+    return SizesOnlyBlueprint(timed)
 
 
 def _server_speeds(settings: dict[str, Any], nbytes: int, seconds: float, in_step: bool) -> dict[str, Any]:

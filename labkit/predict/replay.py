@@ -1,4 +1,4 @@
-"""A finished run as a hollow model on a virtual cluster, to be tried again with something changed."""
+"""A finished run as a model of sizes only on a virtual cluster, to be tried again with something changed."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ from labkit.config.catalog import SPEED_SETTINGS
 from labkit.config.cluster import VirtualCluster
 from labkit.config.settings import Config
 from labkit.device import Cost
-from labkit.nn.hollow import HollowBlueprint
 from labkit.nn.model import LayerInfo
+from labkit.nn.sizes_only import SizesOnlyBlueprint
 from labkit.record.record import Record
 
 _STEPS = 16
@@ -17,10 +17,10 @@ _STEPS = 16
 
 @dataclass(frozen=True)
 class Replay:
-    model: HollowBlueprint
+    model: SizesOnlyBlueprint
     settings: dict[str, Any]  # all the others
     cluster: VirtualCluster
-    timed_by_flops: HollowBlueprint | None = None  # of a measured run: its model, for trying another GPU
+    timed_by_flops: SizesOnlyBlueprint | None = None  # of a measured run: its model, for trying another GPU
 
     def with_bandwidth(self, bytes_per_second: float) -> "Replay":
         return replace(self, cluster=self.cluster.replace(bandwidth=as_bandwidth(bytes_per_second)))
@@ -29,7 +29,7 @@ class Replay:
 def replay_of_virtual(record: Record, config: Config) -> Replay:
     """A virtual run has recorded all that made its times, so its replay is exact."""
     cluster = VirtualCluster._from_json(record.info.cluster)
-    return Replay(HollowBlueprint(recorded_layers(record)), final_settings(record, config), cluster)
+    return Replay(SizesOnlyBlueprint(recorded_layers(record)), final_settings(record, config), cluster)
 
 
 def final_settings(record: Record, config: Config) -> dict[str, Any]:
@@ -45,10 +45,11 @@ def final_settings(record: Record, config: Config) -> dict[str, Any]:
 
 
 def recorded_layers(record: Record) -> list[LayerInfo]:
-    return [
-        LayerInfo(layer["name"], layer["tensors"], Cost(**layer["forward"]), Cost(**layer["backward"]))
-        for layer in record.info.layers
-    ]
+    layers = []
+    for layer in record.info.layers:
+        tensors = {name: tuple(shape) for name, shape in layer["tensors"].items()}
+        layers.append(LayerInfo(layer["name"], tensors, Cost(**layer["forward"]), Cost(**layer["backward"])))
+    return layers
 
 
 def as_bandwidth(bytes_per_second: float) -> str:

@@ -47,8 +47,9 @@ class TorchBlueprint(Blueprint):
         layers = _trained_by_submodule(self._module)
         if not layers:
             raise ConfigError("model: it has no parameter that requires a gradient.")
-        weights = [list(parameters.values()) for parameters in layers.values()]
-        counted = count_flops(self._module, shape, weights)
+        spare = copy.deepcopy(self._module)  # a pass may change a module, as when it counts its calls
+        weights = [list(parameters.values()) for parameters in _trained_by_submodule(spare).values()]
+        counted = count_flops(spare, shape, weights)
 
         self._described = []
         for (submodule, parameters), flops in zip(layers.items(), counted, strict=True):

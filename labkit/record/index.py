@@ -64,7 +64,7 @@ class TableEntry(BaseModel):
 class CheckpointEntry(BaseModel):
     file: FileName
     step: int
-    info: list[dict[str, Any]]  # by rank
+    facts: list[dict[str, Any]]  # by rank
 
 
 class Header(BaseModel):
@@ -77,7 +77,7 @@ class Header(BaseModel):
 class Index(Header, extra="allow"):
     """Entries that a later labkit has added are in `model_extra`."""
 
-    info: dict[str, Any]  # the fields of `RunInfo`
+    facts: dict[str, Any]  # the fields of `RunInfo`, under the key that users' programs read
     tables: dict[str, TableEntry]
     words: list[str]  # text columns hold positions in this list
     parts: list[FileName]  # the files of rows, in order
@@ -87,14 +87,14 @@ class Index(Header, extra="allow"):
 
     @property
     def run_id(self) -> str:
-        return self.info["id"]
+        return self.facts["id"]
 
     def run_info(self) -> RunInfo:
         """Fields that the run lacks get their defaults."""
-        return RunInfo(**{name: value for name, value in self.info.items() if name in _INFO_FIELDS})
+        return RunInfo(**{name: value for name, value in self.facts.items() if name in _INFO_FIELDS})
 
     def unknown_info(self) -> dict[str, Any]:
-        return {name: value for name, value in self.info.items() if name not in _INFO_FIELDS}
+        return {name: value for name, value in self.facts.items() if name not in _INFO_FIELDS}
 
     def known_files(self) -> set[str]:
         names = set(self.parts)
@@ -104,7 +104,7 @@ class Index(Header, extra="allow"):
             names.add(self.checkpoint.file)
         return names
 
-    @field_validator("info")
+    @field_validator("facts")
     @classmethod
     def _fits_run_info(cls, info: dict[str, Any]) -> dict[str, Any]:
         _RUN_INFO.validate_python(info)
@@ -130,7 +130,7 @@ def encode_index(index: Index) -> bytes:
     lines = []
     for key, value in index.model_dump().items():
         # People read the info. The rest grows with the run, and indenting it would make each save slow.
-        indent = 1 if key == "info" else None
+        indent = 1 if key == "facts" else None
         lines.append(f"{json.dumps(key)}: {json.dumps(value, indent=indent)}")
     checksum = _checksum(_json_object(lines))
     return _json_object([*lines, f'"checksum": "{checksum}"'])

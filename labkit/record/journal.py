@@ -37,14 +37,14 @@ from labkit.record.tensor_files import FileEntry, Tensors, encode_tensors
 class Journal:
     """Keeps a folder up to date with a record that is still growing.
 
-    If the folder is the record's `home`, and not a copy, the record then lets go of its checkpoint and its
+    Unless the folder `is_copy` of the run's own, the record then lets go of its checkpoint and its
     oldest spans, and reads them back from there when they are wanted.
     """
 
-    def __init__(self, record: Record, folder: Path, home: bool = True):
+    def __init__(self, record: Record, folder: Path, is_copy: bool = False):
         self.folder = folder
         self._record = record
-        self._home = home
+        self._is_copy = is_copy
         self._tables = {name: TableEntry.of(table) for name, table in record.tables.items()}
         self._rows_saved = dict.fromkeys(record.tables, 0)
         self._file_numbers = {"part": count(), "checkpoint": count()}
@@ -68,10 +68,10 @@ class Journal:
         self._copy_unknown_files()
         self._write_rows()
         self._write_weights(record.weights)
-        self._write_checkpoint(record.unsaved if self._home else record.checkpoint())
+        self._write_checkpoint(record.checkpoint() if self._is_copy else record.unsaved)
         index = self._index(info)
         write_atomically(self.folder / INDEX_FILE, encode_index(index))
-        if self._home:
+        if not self._is_copy:
             record.read_checkpoint = partial(read_checkpoint, self.folder, index.run_id)
             record.unsaved = None
             record.shed_spans(self._rows_saved["spans"], partial(read_spans, self.folder, index))
@@ -82,7 +82,7 @@ class Journal:
         return Index.model_construct(
             format=FORMAT,
             version=VERSION,
-            info=info,
+            facts=info,
             tables=self._tables,
             words=self._record.words(),
             parts=list(self._parts),
@@ -131,7 +131,7 @@ class Journal:
         if self._checkpoint:
             del self._files[self._checkpoint.file]
             self._obsolete.add(self.folder / self._checkpoint.file)
-        self._checkpoint = CheckpointEntry(file=file, step=checkpoint.step, info=checkpoint.info)
+        self._checkpoint = CheckpointEntry(file=file, step=checkpoint.step, facts=checkpoint.info)
 
     def _write_numbered(self, kind: str, tensors: Tensors) -> str:
         """Write a file such as part-00007.safetensors, and return its name."""
@@ -162,7 +162,7 @@ def save_run(record: Record, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
         draft = Path(scratch, "run")
         draft.mkdir()
-        Journal(record, draft, home=False).flush()
+        Journal(record, draft, is_copy=True).flush()
         if folder.exists():
             _move_files(draft, folder)
         else:

@@ -64,7 +64,7 @@ def read_checkpoint(folder: Path, run_id: str) -> Checkpoint | None:
         if index.checkpoint is None:
             return None
         tensors = _read_tensors(folder, index, index.checkpoint.file)
-        return Checkpoint(index.checkpoint.step, index.checkpoint.info, tensors)
+        return Checkpoint(index.checkpoint.step, index.checkpoint.facts, tensors)
 
     return _with_latest_index(folder, read)
 

@@ -71,7 +71,7 @@ def migrate_index(saved: dict[str, Any]) -> Index:
     entries = {
         "format": old.format,
         "version": old.version,
-        "info": _info(dict(old.facts)),
+        "facts": _info(dict(old.facts)),
         "tables": {name: _table(dtypes) for name, dtypes in _TABLES.items()},
         "words": old.words,
         "parts": [PurePosixPath(part).name for part in old.parts],
@@ -117,4 +117,4 @@ def _table(dtypes: dict[str, str]) -> dict[str, Any]:
 
 
 def _checkpoint(old: _Checkpoint) -> dict[str, Any]:
-    return {"file": PurePosixPath(old.file).name, "step": old.step, "info": old.facts}
+    return {"file": PurePosixPath(old.file).name, "step": old.step, "facts": old.facts}

@@ -191,9 +191,10 @@ class Driver:
         if self._journal:
             try:
                 self._journal.flush(**final)
-            except OSError as error:
+            except Exception as error:  # whatever it is, the run must still be seen to end
+                reason = error.strerror if isinstance(error, OSError) else repr(error)
                 warnings.warn(
-                    f"The run cannot be saved in {self._journal.folder} ({error.strerror}). "
+                    f"The run cannot be saved in {self._journal.folder} ({reason}). "
                     "It is still in memory: run.save(path) writes it elsewhere.",
                     stacklevel=1,
                 )

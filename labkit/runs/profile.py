@@ -5,8 +5,8 @@ from typing import Any
 
 from labkit.config.validated import Count, Positive, Validated
 from labkit.errors import ConfigError, check_choice
-from labkit.nn.hollow import HollowBlueprint, equal_layers, resized, timed
 from labkit.nn.model import LayerInfo
+from labkit.nn.sizes_only import SizesOnlyBlueprint, equal_layers, resized, timed
 from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
 from labkit.runs.models import is_torch_module
 
@@ -17,7 +17,7 @@ class _Arguments(Validated):
     samples_per_second: Positive | None
 
 
-class Profile(HollowBlueprint):
+class Profile(SizesOnlyBlueprint):
     """A model by name, a PyTorch module, or `megabytes` of float32 weights in `layers` equal layers.
 
     `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
@@ -60,7 +60,7 @@ class Profile(HollowBlueprint):
     def _of(cls, layers: list[LayerInfo]) -> "Profile":
         """Of the layers that a run recorded."""
         profile = cls.__new__(cls)
-        HollowBlueprint.__init__(profile, layers)
+        SizesOnlyBlueprint.__init__(profile, layers)
         profile.samples_per_second = None
         profile._arguments = {"megabytes": round(profile.megabytes, 2), "layers": len(layers)}
         return profile

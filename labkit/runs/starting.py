@@ -7,6 +7,7 @@ from typing import Any
 
 from labkit.compression.compressors import make_compressor
 from labkit.config.deployment import Deployment
+from labkit.config.plain import to_plain
 from labkit.kvstore.registry import name_of, traits_of
 from labkit.kvstore.server import serve
 from labkit.record.folders import new_run_folder
@@ -71,7 +72,7 @@ def record_for(plan: Plan, name: str, runtime: Runtime) -> Record:
     record = new_record(name, plan.config, runtime)
     info = record.info
     info.waits_for_others = traits_of(plan.config.kvstore).waits_for_others
-    info.layers = [dataclasses.asdict(layer) for layer in plan.layers]
+    info.layers = [to_plain(dataclasses.asdict(layer)) for layer in plan.layers]  # sizes may be NumPy's
     if plan.data:
         info.data = plan.data.summary()
     if plan.resumption:

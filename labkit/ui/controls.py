@@ -184,7 +184,7 @@ class Controls:
         is_profile = isinstance(model, Profile) or str(model).endswith(_PROFILE)
         if is_profile and SETTINGS[name].about.needs_data:
             return False
-        if any(name in store.own_settings for store in STORES.values()):
+        if any(name in traits_of(store).own_settings for store in STORES):
             return isinstance(self["kvstore"], str) and name in traits.own_settings
         if name == "compression":
             return traits.takes_compression != "none"

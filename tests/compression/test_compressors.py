@@ -154,7 +154,7 @@ def test_a_users_compressor_is_left_as_it_is_and_tried_once_for_each_shape():
 
 def test_a_users_compressor_can_bring_its_own_allreduce_as_the_built_in_ones_do():
     class Summed(Unchanged):
-        def allreduce(self, comm, x, shapes, state):
+        def allreduce_bucket(self, comm, x, shapes, state):
             state["calls"] = state.get("calls", 0) + 1
             self.log("calls", state["calls"])
             comm.allreduce(x)

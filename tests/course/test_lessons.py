@@ -15,7 +15,7 @@ def test_a_mysterys_times_give_the_answer_and_its_index_does_not():
         causes.add(diagnosis.bottleneck)
         index = json.loads((run.path / "run.json").read_text())
         assert {file.name for file in run.path.iterdir()} == {"run.json", *index["parts"]}
-        info, settings = index["info"], index["info"]["settings"]
+        info, settings = index["facts"], index["facts"]["settings"]
         del info["id"], info["name"], info["created"], settings["name"], settings["seed"]
         del index["checksum"], index["files"], index["words"]  # these follow from the rows
         indexes.append(index)

@@ -250,3 +250,11 @@ def test_a_validation_table_is_matched_by_column_name(tmp_path):
     assert load_dataset(tmp_path / "a.csv", tmp_path / "b.csv").validation.x.tolist() == [[1, 2], [3, 4]]
     with pytest.raises(labkit.DataError, match="has the columns"):
         load_dataset(tmp_path / "a.csv", tmp_path / "c.csv")
+
+
+def test_a_byte_that_windows_text_lacks_does_not_change_how_the_other_labels_are_read(tmp_path):
+    for name, labels in {"train": ["žena", "muž", "chuť"], "held-out": ["žena", "muž"]}.items():
+        rows = [f"{number},{label}" for number, label in enumerate(labels * 3)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["x,label", *rows]), "cp1250")
+    data = load_dataset(tmp_path / "train.csv", tmp_path / "held-out.csv")
+    assert sorted(data.classes) == ["chu\ufffd", "muž", "žena"]

@@ -11,8 +11,7 @@ from labkit.kvstore import strategies
 
 
 class MyZero(labkit.Strategy):
-    shards_state = True
-    takes_compression = "16-bit"
+    traits = labkit.kvstore.Traits(shards_state=True, takes_compression="16-bit")
 
     def exchange(self, comm, weights, grads, optimizer, state):
         collectives = optimizer.collectives
@@ -22,7 +21,7 @@ class MyZero(labkit.Strategy):
 
 
 class MyAllreduce(labkit.Strategy):
-    takes_compression = "any"
+    traits = labkit.kvstore.Traits(takes_compression="any")
 
     def exchange(self, comm, weights, grads, optimizer, state):
         optimizer.collectives.allreduce(grads)
@@ -48,6 +47,31 @@ def test_a_users_strategy_can_be_a_built_in_one_to_the_bit(mine, name, settings)
 
 def test_built_in_strategies_touch_no_private_member_of_anything_else():
     assert set(re.findall(r"(\w+)\._\w+", inspect.getsource(strategies))) == {"self"}
+
+
+def test_a_users_own_attributes_are_not_taken_for_labkits():
+    class Cluttered(labkit.Strategy):
+        traits, shards_state, has_servers, waits_for_others, in_step = ["bold"], True, True, True, False
+
+        def __len__(self):
+            return 0
+
+        def exchange(self, comm, weights, grads, optimizer, state):
+            comm.allreduce(grads)
+            optimizer.update(weights, grads)
+
+    own, built_in = (labkit.train(kvstore=k, steps=3, cluster=VIRTUAL) for k in (Cluttered(), "allreduce"))
+    assert distance(labkit.load(own.path), built_in) == 0
+    assert own.spans.equals(built_in.spans)
+
+
+def test_traits_that_make_no_sense_are_refused():
+    with pytest.raises(labkit.ConfigError, match="waits_for_others=True is not valid"):
+        labkit.kvstore.Traits(waits_for_others=True)
+    strategy = MyZero()
+    strategy.traits = labkit.kvstore.Traits(has_servers=True)
+    with pytest.raises(labkit.ConfigError, match="a Strategy has no servers"):
+        labkit.launch(kvstore=strategy)
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,8 @@ def test_other_json(folder, content):
     [
         (lambda index: index.parts.append("../part-00000.safetensors"), "its parts.1 is not valid"),
         (lambda index: index.files.pop("weights.safetensors"), "weights.safetensors has no checksum"),
-        (lambda index: index.info.update(hosts=3), "its info.hosts is not valid"),
-        (lambda index: index.info.pop("id"), "every run has an id"),
+        (lambda index: index.facts.update(hosts=3), "its facts.hosts is not valid"),
+        (lambda index: index.facts.pop("id"), "every run has an id"),
         (lambda index: setattr(index.tables["steps"].columns[0], "dtype", "date"), "needs a newer labkit"),
         (lambda index: setattr(index.tables["steps"].columns[0], "dtype", "text"), "steps.rank holds text"),
     ],

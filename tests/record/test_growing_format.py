@@ -99,7 +99,7 @@ def test_a_later_labkits_run_opens_here(later_run):
 def test_a_copy_made_here_keeps_all_that_the_later_labkit_saved(later_run, tmp_path):
     copy = labkit.load(later_run).save(tmp_path / "copy")
     index = json.loads((copy / "run.json").read_bytes())
-    assert (index["info"]["mood"], index["info"]["settings"]["pace"]) == ("merry", "brisk")
+    assert (index["facts"]["mood"], index["facts"]["settings"]["pace"]) == ("merry", "brisk")
     assert index == json.loads((later_run / "run.json").read_bytes())  # and so, every file's checksum
 
 

@@ -103,7 +103,7 @@ def test_a_version_1_run_keeps_its_id_as_it_goes_on_and_shares_it_with_no_other(
     ("change", "message"),
     [
         (lambda index: index.pop("facts"), "run.json cannot be read: its facts is not valid"),
-        (lambda index: index["facts"].pop("name"), "run.json cannot be read: its info.name is not valid"),
+        (lambda index: index["facts"].pop("name"), "run.json cannot be read: its facts.name is not valid"),
         (lambda index: index["words"].pop(), "part-00000.safetensors cannot be read: .* has words that"),
         (lambda index: index["weights"].append("x"), "weights.safetensors cannot be read: it lacks 'x'"),
     ],

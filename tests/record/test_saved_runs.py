@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import VIRTUAL, distance
@@ -48,7 +49,7 @@ def test_no_run_is_ever_written_over(run):
 
 
 def test_a_failed_write_leaves_the_last_good_state(run, tmp_path, monkeypatch):
-    journal = Journal(run._record, tmp_path, home=False)
+    journal = Journal(run._record, tmp_path, is_copy=True)
     journal.flush()
     before = sorted(tmp_path.iterdir())
 
@@ -76,3 +77,21 @@ def test_a_trace_has_named_rows_whose_spans_nest(runtime, tmp_path, kvstore):
             open_ends = [end for end in open_ends if end > start]
             assert all(start - negative_length <= end for end in open_ends)
             open_ends.append(start - negative_length)
+
+
+def test_a_model_with_numpys_integers_as_sizes_is_saved():
+    model = labkit.nn.Sequential(
+        labkit.nn.Conv(np.int64(1)), labkit.nn.MaxPool(np.int64(2)), labkit.nn.Dense()
+    )
+    run = labkit.launch(model=model, steps=2, cluster=VIRTUAL).wait(60)
+    assert distance(labkit.load(run.path), run) == 0
+
+
+def test_a_run_that_cannot_be_saved_still_ends_and_says_so(monkeypatch):
+    def refuse(self, **final):
+        raise TypeError("not JSON")
+
+    monkeypatch.setattr(Journal, "flush", refuse)
+    with pytest.warns(UserWarning, match="cannot be saved.*not JSON"):
+        run = labkit.launch(steps=2, cluster=VIRTUAL).wait(60)
+    assert run.weights

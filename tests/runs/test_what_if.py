@@ -83,3 +83,9 @@ def test_a_trace_can_be_replayed_but_a_log_cannot():
 def test_bad_changes(run, changes, words):
     with pytest.raises(labkit.ConfigError, match=words):
         run.what_if(**changes)
+
+
+def test_a_loaded_run_predicts_compression_as_the_run_itself_does():
+    run = labkit.train(kvstore="allreduce", steps=4, cluster=labkit.VirtualCluster())
+    live, loaded = (each.what_if(compression="topk") for each in (run, labkit.load(run.path)))
+    assert loaded.throughput == live.throughput != run.throughput

@@ -14,7 +14,7 @@ from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
 _BYTES = 4  # of a parameter, for `megabytes`
 
 
-class HollowBlueprint(Blueprint):
+class SizesOnlyBlueprint(Blueprint):
     def __init__(self, layers: list[LayerInfo]):
         self._layers = layers
 
@@ -30,7 +30,7 @@ class HollowBlueprint(Blueprint):
         return self._layers
 
     def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
-        return _HollowModel(self._layers, empty, dtype)
+        return _SizesOnlyModel(self._layers, empty, dtype)
 
 
 def equal_layers(count: int) -> list[LayerInfo]:
@@ -62,7 +62,7 @@ def timed(layers: list[LayerInfo], seconds: float) -> list[LayerInfo]:
     ]
 
 
-class _HollowModel(Model):
+class _SizesOnlyModel(Model):
     """It calls the hooks and computes nothing. The training loop waits out each layer's cost."""
 
     def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
