@@ -22,7 +22,7 @@ WEIGHTS_FILE = "weights.safetensors"
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # it cannot lead out of the folder
 
-_COLUMN_DTYPES = {TEXT, *(dtype.name for dtype in DTYPES.values())}
+_COLUMN_DTYPES = {TEXT, *DTYPES.values()} - {"bfloat16"}  # which only weights have
 _RUN_INFO = TypeAdapter(RunInfo)
 _INFO_FIELDS = {field.name for field in dataclasses.fields(RunInfo)}
 

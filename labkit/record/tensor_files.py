@@ -9,7 +9,6 @@ import zlib
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -18,21 +17,21 @@ from pydantic import BaseModel
 Tensors = dict[str, Any]  # name -> NumPy array
 
 # By their names in a file. The library's own loader for NumPy lacks bfloat16.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype("bool"),
-    "I8": np.dtype("int8"),
-    "I16": np.dtype("int16"),
-    "I32": np.dtype("int32"),
-    "I64": np.dtype("int64"),
-    "U8": np.dtype("uint8"),
-    "U16": np.dtype("uint16"),
-    "U32": np.dtype("uint32"),
-    "U64": np.dtype("uint64"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype("float16"),
-    "F32": np.dtype("float32"),
-    "F64": np.dtype("float64"),
-    "C64": np.dtype("complex64"),
+DTYPES: dict[str, str] = {
+    "BOOL": "bool",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
 }
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 
@@ -88,6 +87,8 @@ def _parse(content: bytes) -> Tensors:
     for name, tensor in safetensors.deserialize(content):
         if tensor["dtype"] not in DTYPES:
             raise ValueError(f"its array {name} holds {tensor['dtype']}, which needs a newer labkit")
+        if tensor["dtype"] == "BF16":
+            import ml_dtypes  # noqa: F401 (it teaches NumPy that name, and can be slow to import)
         tensors[name] = np.ndarray(tensor["shape"], DTYPES[tensor["dtype"]], buffer=tensor["data"])
     return tensors
 

@@ -76,3 +76,12 @@ def test_a_run_shows_both_batch_sizes_and_what_was_left_to_default():
 def test_importing_labkit_imports_nothing_heavy():
     code = "import sys, labkit; print([*{'numpy', 'pandas', 'distributed', 'matplotlib'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_plain_run_imports_none_of_the_libraries_that_only_some_runs_need():
+    code = """
+import sys, labkit
+labkit.load(labkit.train(steps=1, cluster=labkit.VirtualCluster()).path)
+print([*{"bs4", "distributed", "ijson", "jinja2", "ml_dtypes", "pooch", "torch"} & {*sys.modules}])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
