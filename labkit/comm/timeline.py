@@ -32,6 +32,7 @@ class Timeline:
         self.clock = clock
         self.recorder = recorder
         self.slowdowns: dict[str, Slowdown] = {}  # by phase
+        self._spans = recorder.rows["spans"]
         self._role = role
         self._rank = rank
         self._last_delayed: dict[tuple[str, int], int] = {}  # (phase, peer) -> step
@@ -42,7 +43,7 @@ class Timeline:
             # By position, which is quicker: every layer of every step comes through here.
             lane, step, phase, nbytes, key, peer = span
             row = SpanRow(self._role, self._rank, lane, step, phase, start, end, nbytes, key, peer)
-            self.recorder.add(row)
+            self._spans.append(row)
 
     def slow_down(self, stragglers: Sequence[Straggler], has_servers: bool) -> None:
         """Adopt those of `stragglers` that name this rank, in place of any earlier ones."""

@@ -7,8 +7,6 @@ from typing import Self
 from labkit.comm.timeline import Span, Timeline
 from labkit.device import Cost
 
-_FREE = Cost()
-
 
 @dataclass(slots=True)
 class Lane:
@@ -47,7 +45,7 @@ class Work:
     def __init__(self, timeline: Timeline, phase: str, cost: Cost | None, nbytes: int, key: str, peer: int):
         self.phase = phase
         self._timeline = timeline
-        self._cost = cost or _FREE
+        self._cost = cost
         self._nbytes = nbytes
         self._key = key
         self._peer = peer
@@ -58,7 +56,7 @@ class Work:
         self._outer = lane.work
         lane.work = self
         if self._outer:
-            self._outer._end_span(_FREE)
+            self._outer._end_span(None)
         self._start = timeline.clock.mark()
         if slowdown := timeline.slowdowns.get(self.phase):
             timeline.delay_once_a_step(slowdown.delay, self.phase, lane.step, self._peer)
@@ -77,22 +75,30 @@ class Work:
 
         No virtual time passes while a rank computes, so there this wait is the whole of the work's time.
         """
+        self._take_time_for(cost)
+        self._charged_until = self._timeline.clock.time()
+
+    def _take_time_for(self, cost: Cost | None) -> None:
         clock = self._timeline.clock
+        least = clock.duration(cost) if cost else 0.0
         slowdown = self._timeline.slowdowns.get(self.phase)
+        if not (least or slowdown):  # as is usual on a real clock, where work takes its own time
+            return
         factor = slowdown.factor if slowdown else 1.0
         if factor > 1:
             clock.synchronize()  # it is the GPU's time that must be stretched, not that of the launches
         elapsed = clock.time() - self._charged_until
-        usual = elapsed if cost is _FREE else max(elapsed, clock.duration(cost))
-        due = factor * usual
+        due = factor * max(elapsed, least)
         if due > elapsed:
             clock.sleep(due - elapsed)
-        self._charged_until = clock.time()
 
-    def _end_span(self, cost: Cost) -> None:
-        self.charge(cost)
-        span = Span(self._lane.name, self._lane.step, self.phase, self._nbytes, self._key, self._peer)
-        self._timeline.record(span, self._start, self._timeline.clock.mark())
+    def _end_span(self, cost: Cost | None) -> None:
+        timeline = self._timeline
+        lane = self._lane
+        if cost or timeline.slowdowns:
+            self._take_time_for(cost)
+        span = Span(lane.name, lane.step, self.phase, self._nbytes, self._key, self._peer)
+        timeline.record(span, self._start, timeline.clock.mark())
 
     def _resume(self) -> None:
         """Start a new span, now that the work that interrupted this one is over."""

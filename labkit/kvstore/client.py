@@ -40,11 +40,12 @@ class Call:
             for reading in self.readings.copy():
                 if self.unanswered:
                     reading.wait()
-        outcome = Outcome()
+        outcome = Outcome()  # the worst of any shard's
         for reply in self.replies:
             if reply.error:
                 raise LookupError(reply.error)
-            outcome.include(Outcome(reply.staleness, reply.overflowed))
+            outcome.staleness = max(outcome.staleness, reply.staleness)
+            outcome.overflowed |= reply.overflowed
         return outcome
 
 

@@ -81,10 +81,12 @@ class GradientExchange:
         handle = self._travelling.pop(bucket.key, None)
         if handle is None:
             return
-        if not handle.done:
+        if handle.done:
+            outcome = handle.wait()
+        else:
             with self._comm.work("wait", key=bucket.key):
-                handle.wait()
-        self._outcome.include(handle.wait())
+                outcome = handle.wait()
+        self._outcome.include(outcome)
 
     def complete(self) -> None:
         """Wait for whatever is still under way of the last step."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgpack
 
 from labkit.comm.channel import NOTHING
-from labkit.comm.clock import Clock
+from labkit.comm.clock import Clock, Mark
 from labkit.comm.endpoint import Endpoint
 from labkit.device import Cost
 from labkit.transport.waits import Waits
@@ -26,6 +26,9 @@ class WallClock(Clock):
 
     def time(self) -> float:
         return time.perf_counter() - self._origin
+
+    def mark(self) -> Mark:
+        return time.perf_counter() - self._origin  # as `time`, less one call at each end of every span
 
     def sleep(self, seconds: float) -> None:
         self._waits.sleep(seconds)

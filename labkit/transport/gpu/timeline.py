@@ -49,9 +49,8 @@ class GpuTimeline(Timeline):
             start = max(start, self._main_lane_end)
             self._main_lane_end = max(start, end)
         elif span.phase in _COMMUNICATION:
-            end = (
-                pending.end.launched
-            )  # the host saw it end; the event also waited for the main lane's kernels
+            # The host saw it end. The event also waited for the main lane's kernels.
+            end = pending.end.launched
             if start >= end:  # it had no need of the GPU
                 start = pending.start.launched
         super().record(span, start, end)
