@@ -7,6 +7,8 @@ from helpers import ROOT, python
 import labkit
 from labkit.config.settings import Config
 
+pytestmark = pytest.mark.untimed
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -3,6 +3,8 @@ from statistics import median
 import pytest
 from scenarios import scenario
 
+pytestmark = pytest.mark.untimed
+
 
 @pytest.mark.timeout(600)
 def test_verdicts_on_240_seeded_scenarios():

@@ -16,6 +16,8 @@ from labkit.compression.compressors import (
     make_compressor,
 )
 
+pytestmark = pytest.mark.untimed
+
 
 def round_trip(setting, x):
     compressor = make_compressor(setting)

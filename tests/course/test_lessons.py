@@ -5,6 +5,8 @@ import pytest
 import labkit
 from labkit.course.mysteries import _fault
 
+pytestmark = pytest.mark.untimed
+
 
 def test_a_mysterys_times_give_the_answer_and_its_index_does_not():
     indexes, causes = [], set()

@@ -8,6 +8,8 @@ import pytest
 from helpers import ROOT
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.untimed
+
 release = runpy.run_path(str(ROOT / "notebooks/solutions/release.py"))
 each_lesson = pytest.mark.parametrize("solution", release["SOLUTIONS"], ids=lambda path: path.stem)
 

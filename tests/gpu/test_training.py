@@ -9,6 +9,8 @@ from labkit.compression.compressors import COMPRESSORS
 from labkit.kvstore.registry import STORES
 from labkit.optimizer import OPTIMIZERS
 
+pytestmark = pytest.mark.untimed
+
 WEIGHT_BYTES = 4 * 19_210  # of the default model
 
 

@@ -10,6 +10,8 @@ from labkit.analysis import summary
 from labkit.cli.speedometer import print_speedometer
 from labkit.importers import read_outside
 
+pytestmark = pytest.mark.untimed
+
 DATA = ROOT / "tests/data"
 TRAIN_LOG = DATA / "mxnet-dist-sync/train.log"
 

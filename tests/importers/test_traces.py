@@ -10,6 +10,8 @@ from labkit import DataError
 from labkit.analysis import summary
 from labkit.importers import files, read_outside
 
+pytestmark = pytest.mark.untimed
+
 DDP, MXNET = ROOT / "notebooks/samples/torch-ddp", ROOT / "tests/data/mxnet-dist-sync"
 
 

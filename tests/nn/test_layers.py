@@ -7,6 +7,8 @@ import labkit
 from labkit import nn
 from labkit.nn.zoo import MODELS
 
+pytestmark = pytest.mark.untimed
+
 torch = pytest.importorskip("torch")
 T = torch.nn
 

@@ -4,6 +4,8 @@ import pytest
 import labkit
 from labkit import nn
 
+pytestmark = pytest.mark.untimed
+
 
 def test_gradients_match_finite_differences():
     rng = np.random.default_rng(0)

@@ -8,6 +8,8 @@ import labkit
 from labkit.data.sampler import Sampler
 from labkit.data.sources import load_dataset
 
+pytestmark = pytest.mark.untimed
+
 PAIRS = labkit.VirtualCluster(gpus_per_host=2)
 # 3 and 4 do not divide 50, and the last batch is short. At this size no ReLU's input comes within 5e-6 of
 # zero, where rounding alone would switch the unit on in one run and off in another.

@@ -29,6 +29,7 @@ def test_the_other_stores_reach_93_percent_on_digits(kvstore):
     assert median_accuracy(kvstore=kvstore) >= 0.93
 
 
+@pytest.mark.untimed
 @pytest.mark.parametrize("kvstore", ["dist_sync", "allreduce"])
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_each_compressor_reaches_93_percent_on_digits(kvstore, compression):

@@ -5,6 +5,8 @@ from helpers import VIRTUAL, distance
 import labkit
 from labkit.kvstore.registry import STORES
 
+pytestmark = pytest.mark.untimed
+
 PAIRS = labkit.VirtualCluster(gpus_per_host=2)
 
 

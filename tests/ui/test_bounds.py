@@ -4,10 +4,13 @@ import gc
 import threading
 
 import psutil
+import pytest
 from helpers import assert_clean, until
 
 import labkit
 from labkit.record.record import Record
+
+pytestmark = pytest.mark.untimed
 
 TINY = {"model": labkit.nn.mlp(hidden=4), "batch_size": 4}
 
