@@ -17,6 +17,7 @@ _DEFINED_IN = {
     "Compressor": "compression.base",
     "ConfigError": "errors",
     "DataError": "errors",
+    "Fault": "config.fault",
     "Lab": "ui.lab",
     "Profile": "runs.profile",
     "Run": "runs.run",

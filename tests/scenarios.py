@@ -1,6 +1,7 @@
 """Seeded virtual runs with a planted cause, or none, and what a verdict on each should say."""
 
 import dataclasses
+import pickle
 import random
 import sys
 
@@ -24,7 +25,10 @@ def record_of(settings, cluster):
     runtime = runtime_for(cluster)
     plan = make_plan(settings, runtime)
     config = plan.config
-    simulation, stdout = Simulation(job_for(plan), cluster), sys.stdout
+    simulation, stdout = (
+        Simulation(dataclasses.replace(job_for(plan), briefing=pickle.dumps(plan.briefing)), cluster),
+        sys.stdout,
+    )
     while simulation.advance():
         pass
     sys.stdout = stdout

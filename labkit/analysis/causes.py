@@ -78,7 +78,7 @@ def _server_work(steady: SteadyState, servers: pd.DataFrame) -> Finding | None:
 
 def _worker_link(steady: SteadyState) -> Finding | None:
     """A synchronous server answers all pulls at once, so a worker whose pulls lag has a slower link."""
-    hosts = steady.record.info.hosts["worker"]
+    hosts = steady.hosts["worker"]
     links_are_shared = len(set(hosts)) < len(hosts)
     if links_are_shared or not steady.in_step:
         return None
@@ -105,7 +105,7 @@ def _server_link(steady: SteadyState, servers: pd.DataFrame) -> Finding | None:
     """A server's link is the bottleneck when it carries far more than a worker's host does."""
     traffic = servers["bytes_in"] + servers["bytes_out"]
     server = largest(traffic)
-    worker_hosts = len(set(steady.record.info.hosts["worker"]))
+    worker_hosts = len(set(steady.hosts["worker"]))
     traffic_a_host = traffic.sum() / worker_hosts
     ratio = traffic[server] / traffic_a_host
     if ratio <= _SERVER_TRAFFIC:

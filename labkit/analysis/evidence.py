@@ -110,7 +110,7 @@ def processes(steady: SteadyState) -> pd.DataFrame:
     spans = steady.spans
     if spans.empty:
         return pd.DataFrame()
-    rows = [(role, rank, host) for role, hosts in info.hosts.items() for rank, host in enumerate(hosts)]
+    rows = [(role, rank, host) for role, hosts in steady.hosts.items() for rank, host in enumerate(hosts)]
     table = pd.DataFrame(rows, columns=["role", "rank", "host"]).set_index(["role", "rank"])
     if info.processes:
         table["process"] = [info.processes[role][rank] for role, rank in table.index]

@@ -7,7 +7,7 @@ _MOST_GAIN = 1000  # so that a saving of the whole step does not divide by zero
 
 @dataclass
 class Finding:
-    bottleneck: str | None  # "straggler", "contention", "server", "communication", "input" or "compute"
+    bottleneck: str | None  # one of those in docs/diagnosis.md, such as "straggler"
     speedup: float  # what removing it would multiply the throughput by
     sentence: str
     rank: int | None = None  # the worker or server to blame, if it is only one

@@ -5,6 +5,7 @@ import pandas as pd
 
 from labkit.analysis import evidence
 from labkit.analysis.steady import SteadyState
+from labkit.analysis.summary import judged_hosts
 from labkit.record.record import Record
 
 _PARTS = 20  # into which the loss curve is averaged, so that one bad batch does not count
@@ -69,8 +70,8 @@ def staleness(steady: SteadyState) -> str | None:
 
 def drift(record: Record) -> str | None:
     """Replicas' weights have moved apart. Each worker records a few of its weights from time to time."""
-    workers = record.info.settings["workers"]
     samples = pd.DataFrame(record.columns("replicas"))
+    workers = len(judged_hosts(record).get("worker", ())) or record.info.settings["workers"]
     from_all_workers = samples[samples.groupby("step")["rank"].transform("nunique") == workers]
     if from_all_workers.empty:
         return None

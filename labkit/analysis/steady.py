@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.summary import steady_rows
+from labkit.analysis.summary import judged_hosts, steady_rows
 from labkit.record.events import Columns
 from labkit.record.record import Record
 
@@ -22,6 +22,7 @@ _MOST_ROWS = 2000  # steps of all workers together, so that a live verdict stays
 _ENOUGH_STEPS = 20  # that many are kept however many workers there are
 _STEPS_AFTER_CHANGE = 3  # once each worker has taken these, what came before a live change is left out
 _STEP_COLUMNS = ["rank", "step", "start", "end", "samples", "staleness"]
+_NOT_TRAINING = ("storage", "recovery")  # lanes
 _NOT_TRANSFERS = ("data", "update", "copy")  # phases on a side lane that are not communication
 
 
@@ -34,10 +35,11 @@ class SteadyState:
     def __init__(self, record: Record):
         info = record.info
         self.record = record
+        self.hosts = judged_hosts(record)  # role -> each rank's host
         self.asynchronous = info.waits_for_others == "never"
         self.in_step = info.waits_for_others == "each step"
         # Another program's record may be of one rank among many, so only labkit's own can be alone.
-        self.alone = not info.source and sum(len(hosts) for hosts in info.hosts.values()) == 1
+        self.alone = not info.source and sum(len(hosts) for hosts in self.hosts.values()) == 1
 
         # A row for each step of each worker. Its `length` lasts until that worker's next step starts.
         self.steps = _steady_steps(record, self.in_step)
@@ -130,7 +132,7 @@ def largest(by_rank: Any) -> int:
 
 def _steady_steps(record: Record, in_step: bool) -> pd.DataFrame:
     columns = record.columns("steps")
-    workers = steady_rows(record)  # each worker's rows in those columns
+    workers = steady_rows(record, columns)  # each worker's rows in those columns
     if not workers:
         return pd.DataFrame({name: columns[name][:0] for name in _STEP_COLUMNS} | {"length": np.empty(0)})
     last_change = max((change["time"] for change in record.info.changes), default=-np.inf)
@@ -169,6 +171,7 @@ def _spans_between(record: Record, start: float, end: float) -> pd.DataFrame:
     spans = pd.DataFrame(record.spans_between(start, end))
     for name in ("role", "lane", "phase", "key"):
         spans[name] = pd.Categorical.from_codes(spans[name], pd.Index(record.words()))
+    spans = spans[~spans["lane"].isin(_NOT_TRAINING)].reset_index(drop=True)
     return spans.assign(seconds=spans["end"] - spans["start"])
 
 

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from labkit.analysis.goodput import goodput
+from labkit.errors import counted
 from labkit.record.events import Columns
 from labkit.record.record import Record, RunInfo, by_rank
+from labkit.record.regroups import group_numbers
 
 _WARM_UP_STEPS = 10
 _WARM_UP_SHARE = 0.25  # of a run that is too short for that
@@ -22,10 +25,40 @@ class _SteadySteps(NamedTuple):
     since: float  # when its warm-up ended
 
 
-def _steady_steps(steps: Columns) -> Iterator[_SteadySteps]:
-    if not len(steps["rank"]):
+def judged_group(record: Record) -> int:
+    """Which group of ranks speaks for a run's speed: the latest that is past its warm-up, or the longest."""
+    regroups = record.info.regroups
+    steps = record.columns("steps")
+    of_rank_0 = group_numbers(steps["start"][steps["rank"] == 0], regroups)
+    counts = np.bincount(of_rank_0, minlength=len(regroups) + 1)
+    enough = min(counts.max(), _WARM_UP_STEPS + _FEWEST_STEPS)
+    return int(np.flatnonzero(counts >= enough)[-1])
+
+
+def judged_hosts(record: Record) -> dict[str, list[str]]:
+    """By role, the host of each rank of that group."""
+    info = record.info
+    if not info.regroups:
+        return info.hosts
+    group = judged_group(record)
+    if group < len(info.regroups):
+        return info.regroups[group].hosts
+    workers = len(_rows_by_worker(record, record.columns("steps")))
+    return info.hosts | {"worker": info.hosts["worker"][:workers]}
+
+
+def _rows_by_worker(record: Record, steps: Columns) -> list[np.ndarray]:
+    """Each worker's rows of `steps`, in the judged group."""
+    if not record.info.regroups:
+        return by_rank(steps["rank"]) if len(steps["rank"]) else []
+    rows = np.flatnonzero(group_numbers(steps["start"], record.info.regroups) == judged_group(record))
+    return [rows[own] for own in by_rank(steps["rank"][rows])] if len(rows) else []
+
+
+def _steady_steps(record: Record, steps: Columns) -> Iterator[_SteadySteps]:
+    workers = _rows_by_worker(record, steps)
+    if not workers:
         return
-    workers = by_rank(steps["rank"])
     first_finish = min(steps["end"][rows[-1]] for rows in workers)
     for rows in workers:
         begun_by_then = np.searchsorted(steps["start"][rows], first_finish)
@@ -35,16 +68,16 @@ def _steady_steps(steps: Columns) -> Iterator[_SteadySteps]:
         yield _SteadySteps(rows[warm_up:], since)
 
 
-def steady_rows(record: Record) -> list[np.ndarray]:
+def steady_rows(record: Record, steps: Columns) -> list[np.ndarray]:
     """For each worker, its rows of `steps` that `throughput` counts."""
-    return [worker.rows for worker in _steady_steps(record.columns("steps"))]
+    return [worker.rows for worker in _steady_steps(record, steps)]
 
 
 def throughput(record: Record) -> float:
     """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
     steps = record.columns("steps")
     rates = []
-    for worker in _steady_steps(steps):
+    for worker in _steady_steps(record, steps):
         seconds = steps["end"][worker.rows[-1]] - worker.since
         rates.append(steps["samples"][worker.rows].sum() / seconds)
     return float(sum(rates)) if rates else math.nan
@@ -68,6 +101,8 @@ def progress(record: Record) -> float:
     shares = [0.0]
     if settings.get("steps"):
         steps_taken = len(steps["step"]) / settings["workers"] + info.resumed.get("step", 0)
+        if info.regroups:  # which may have changed the number of workers
+            steps_taken = steps["step"][-1] + 1
         shares.append(steps_taken / settings["steps"])
     if settings.get("epochs"):
         samples_seen = steps["samples"].sum() + info.resumed.get("seen", 0)
@@ -87,11 +122,16 @@ def headline(record: Record) -> str:
         rounded = f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
         line += f", {rounded} samples/s ({info.clock}, {_where(info)})"
 
-    if record.horizon == math.inf:  # every rank has reported all that it will
+    # Once every rank has reported all that it will. A failure is no worker's finish.
+    if record.horizon == math.inf and info.error is None and not info.regroups:
         together = _share_together(record)
         if together < _MOST_OF_A_RUN:
             line += f" in the {together:.0%} of the run before the first worker finished its share"
 
+    if failures := sum(bool(regroup.cause) for regroup in info.regroups):
+        line += f", {counted(failures, 'restart')}"
+        if math.isfinite(share := goodput(record)):
+            line += f", goodput {share:.0%}"
     score = accuracy(record)
     if math.isfinite(score):
         line += f", accuracy {score:.1%}"
@@ -131,6 +171,10 @@ def duration(seconds: float) -> str:
     ('31 ms', '2.5 s', '0.04 ms', '0 ms')
     """
     seconds = round(seconds, 7)  # less than this is a rounding error
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 999.5:
+        return f"{seconds / 60:.0f} min"
     if seconds >= 0.9995:  # which would round to 1000 ms
         return f"{seconds:.3g} s"
     if seconds >= 0.01:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from labkit.analysis import causes, contention, evidence, health, stragglers
+from labkit.analysis import causes, contention, evidence, failures, health, stragglers
 from labkit.analysis.finding import Finding, about
 from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
@@ -22,7 +22,14 @@ def verdict(steady: SteadyState) -> Finding:
     straggler = stragglers.straggler(steady)
     findings = _by_gain(straggler, contention.contention(steady))
     findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady))
-    chief, *others = findings or [_compute_bound(steady)]
+
+    # These cost time between steps. One rank's checkpoints look like a straggler's pauses, so they go first.
+    between_steps = _by_gain(failures.failures(steady), failures.checkpointing(steady))
+    large = [finding for finding in between_steps if failures.is_large(finding)]
+    if between_steps and straggler and straggler.phase == "checkpoint":
+        findings.remove(straggler)
+    small = [finding for finding in between_steps if finding not in large]
+    chief, *others = (large + findings or [_compute_bound(steady)]) + small
 
     notes = chief.notes + [f"Also: {finding.sentence}" for finding in others]
     unevenness_explained = straggler is not None or chief.bottleneck == "contention"

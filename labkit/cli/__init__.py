@@ -12,7 +12,7 @@ from labkit.errors import ConfigError, DataError, RunError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 1 if a run failed, 2 for bad settings or data, and 130 after Ctrl-C."""
+    """Exit with 0 on success, 1 if a run failed, 2 for bad input, 130 on Ctrl-C, 143 on SIGTERM."""
     _escape_what_cannot_be_printed()
     parser = argparse.ArgumentParser(prog="labkit", description="A laboratory for distributed training.")
     parser.add_argument("--version", action="version", version=f"labkit {__version__}")

@@ -15,17 +15,18 @@ def print_speedometer(run: Run, every: int) -> None:
     """Print a line for `every` so many steps of each worker, until the run has ended."""
     log = _Log(run._record, every)
     printed_note = ""
-    try:
+    regroups_printed = 0
+    with run._stopping_if_interrupted():
         for _ in ticks(run):
             note = run._record.info.note
             if note and note != printed_note:
                 print(note, flush=True)
                 printed_note = note
+            for regroup in run._record.info.regroups[regroups_printed:]:
+                print(f"{regroup.cause} Going on from step {min(regroup.next_steps)}.".lstrip(), flush=True)
+                regroups_printed += 1
             if lines := log.new_lines(ended=not run._record.info.live):
                 print("\n".join(lines), flush=True)
-    except KeyboardInterrupt:
-        run._interrupt()
-        raise
 
 
 class _Line(NamedTuple):
@@ -91,7 +92,7 @@ class _Log:
 
     def _new_rows(self, table: str) -> list[_Row]:
         first = self._rows_read[table]
-        columns = {name: column[first:].tolist() for name, column in self._record.columns(table).items()}
+        columns = {name: column.tolist() for name, column in self._record.rows_from(table, first).items()}
         rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         self._rows_read[table] += len(rows)
         return rows

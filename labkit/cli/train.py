@@ -9,7 +9,7 @@ from typing import Any
 from labkit.cli import clusters, flags, mxnet
 from labkit.config.deployment import Deployment
 from labkit.config.from_text import pairs
-from labkit.config.groups import ModelSettings
+from labkit.config.groups import FailureSettings, ModelSettings
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, check_choice
 from labkit.kvstore.registry import STORES, traits_of
@@ -30,6 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="SPEC",
         help="such as rank=0,phase=data,delay=0.02",
+    )
+    sections[FailureSettings.title].add_argument(
+        "--fault",
+        "--faults",
+        type=pairs,
+        action="append",
+        metavar="SPEC",
+        help="such as rank=1,step=20,kind=kill",
     )
     where.add_argument(
         "--virtual",
@@ -57,6 +65,8 @@ def to_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     per_machine = mxnet.translate(arguments, settings)
     if arguments.straggler:
         settings["stragglers"] = arguments.straggler
+    if arguments.fault:
+        settings["faults"] = arguments.fault
     if arguments.virtual is not None:
         settings["cluster"] = VirtualCluster(**{"gpus_per_host": per_machine or 1} | arguments.virtual)
         if arguments.device is None:

@@ -102,7 +102,7 @@ class Channel:
         step = current_lane().step
 
         def on_lane() -> Any:
-            enter_lane("comm", step)
+            enter_lane("comm", step, self._context.recorder)
             return function()
 
         return self._context.lanes.spawn(self._group.space, on_lane)

@@ -6,6 +6,7 @@ from typing import Self
 
 from labkit.comm.timeline import Span, Timeline
 from labkit.device import Cost
+from labkit.record.events import Recorder
 
 
 @dataclass(slots=True)
@@ -14,14 +15,15 @@ class Lane:
 
     name: str = "main"
     step: int = -1
+    recorder: Recorder | None = None  # its rank's, which takes what it prints
     work: "Work | None" = None  # the innermost that it is in
 
 
 _lane: ContextVar[Lane] = ContextVar("lane")
 
 
-def enter_lane(name: str, step: int = -1) -> Lane:
-    lane = Lane(name, step)
+def enter_lane(name: str, step: int = -1, recorder: Recorder | None = None) -> Lane:
+    lane = Lane(name, step, recorder)
     _lane.set(lane)
     return lane
 

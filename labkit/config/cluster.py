@@ -23,6 +23,7 @@ class VirtualCluster(Validated):
     gpus_per_host: Count = 1
     hosts: Count | None = None  # None: as many as a run can use
 
+    mtbf: str | None = None  # the mean time between failures, of the whole run
     jitter: Annotated[NonNegative, Field(le=1)] = 0.0
     unfairness: Annotated[NonNegative, Field(le=2)] = 0.0
     slow_hosts: dict[Index, Positive] = Field(default_factory=dict)
@@ -39,20 +40,29 @@ class VirtualCluster(Validated):
     memory_bandwidth: str | None = None
     tflops: Positive | None = None
     launch_time: str | None = None
+    storage_bandwidth: str | None = None
+    restart_time: str | None = None
 
     @field_validator("network", "gpu", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
-    @field_validator("bandwidth", "bus_bandwidth", "server_bandwidth", "memory_bandwidth", mode="before")
+    @field_validator(
+        "bandwidth",
+        "bus_bandwidth",
+        "server_bandwidth",
+        "memory_bandwidth",
+        "storage_bandwidth",
+        mode="before",
+    )
     @classmethod
     def _is_a_bandwidth(cls, value: Any) -> Any:
         if value is not None:
             units.bytes_per_second(value)
         return value
 
-    @field_validator("latency", "message_cost", "launch_time", mode="before")
+    @field_validator("latency", "message_cost", "launch_time", "restart_time", "mtbf", mode="before")
     @classmethod
     def _is_a_time(cls, value: Any) -> Any:
         if value is not None:
@@ -63,6 +73,8 @@ class VirtualCluster(Validated):
     def _makes_sense(self) -> Self:
         check_choice("network", self.network, presets.NETWORKS)
         check_choice("gpu", self.gpu, presets.GPUS)
+        if self.mtbf is not None and units.seconds(self.mtbf) == 0:
+            raise ConfigError("mtbf should be above 0. Leave it out for a cluster that never fails.")
         if any(left[0] >= right[0] for left, right in pairwise(self.curve)):
             raise ConfigError("curve should list (bytes, seconds) with the sizes rising.")
         return self

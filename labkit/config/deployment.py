@@ -5,20 +5,32 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from labkit.config.about import About, Group
+from labkit.config.fault import Fault
+from labkit.config.limits import MOST_RANKS, check_size
 from labkit.config.plain import is_plain, to_plain
 from labkit.config.straggler import Straggler
 from labkit.config.validated import Count, Index, NonNegative, Positive
 from labkit.errors import ConfigError
 
+_USUAL_TIMEOUT = 60.0
+
 
 class Deployment(Group):
     title = "Where"
 
-    workers: Annotated[Count, About("Each has one GPU or core", affects_speed=True, affects_layout=True)] = 2
+    workers: Annotated[
+        Count,
+        About(
+            f"Each has one GPU or core. At most {MOST_RANKS:,}",
+            live=True,
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = 2
     servers: Annotated[
         Index,
         About(
-            "A store without servers ignores it",
+            f"A store without servers ignores it. At most {MOST_RANKS:,}",
             default="1; 0 for `spmd`",
             affects_speed=True,
             affects_layout=True,
@@ -47,10 +59,10 @@ class Deployment(Group):
     timeout: Annotated[
         Positive,
         About(
-            "Seconds for which a worker may wait while nothing happens anywhere. On a virtual cluster, real "
-            "seconds for which a rank may compute without a call to `Comm`"
+            "Seconds for which [nothing may happen](failures.md#slow-or-dead) on any rank. On a virtual "
+            "cluster, real seconds for which a rank may compute without a call to `Comm`"
         ),
-    ] = 60.0
+    ] = _USUAL_TIMEOUT
     queue_timeout: Annotated[NonNegative, About("Seconds to wait for Dask workers")] = 600.0
     stragglers: Annotated[
         tuple[Straggler, ...],
@@ -79,6 +91,8 @@ class Deployment(Group):
 
     @model_validator(mode="after")
     def _ranks_exist(self) -> Self:
+        check_size("workers", self.workers, MOST_RANKS)
+        check_size("servers", self.servers, MOST_RANKS)
         for straggler in self.stragglers:
             role, count = "worker", self.workers
             if straggler.phase == "update" and self.servers:
@@ -92,6 +106,10 @@ class Deployment(Group):
         if self.rank_order is not None and sorted(self.rank_order) != list(range(self.workers)):
             raise ConfigError(f"rank_order must list each rank from 0 to {self.workers - 1} once.")
         return self
+
+    def timeout_or(self, usual: float) -> float:
+        """For a wait that has a usual length of its own, unless the user has chosen a `timeout`."""
+        return usual if self.timeout == _USUAL_TIMEOUT else self.timeout
 
     def to_json(self) -> dict[str, Any]:
         """The settings as plain data. Arrays, functions and models become short descriptions."""
@@ -111,6 +129,8 @@ class Deployment(Group):
         for name, value in saved.items():
             if name == "stragglers":
                 settings[name] = tuple(Straggler.model_construct(**each) for each in value)
+            elif name == "faults":
+                settings[name] = tuple(Fault.model_construct(**each) for each in value)
             elif name in cls.model_fields:
                 settings[name] = tuple(value) if isinstance(value, list) else value
         return cls.model_construct(**settings)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import TypeAdapter, field_validator
 
 from labkit.config.about import About, Group
+from labkit.config.fault import Fault
 from labkit.config.from_text import fraction_or_dataset, name_or_json, name_or_position
 from labkit.config.validated import Count, Fraction, Index, NonNegative, Positive
 
@@ -76,9 +77,42 @@ class DurationSettings(Group):
     ] = None
     max_seconds: Annotated[Positive | None, About("End after this long, on the run's own clock")] = None
     checkpoint_every: Annotated[
-        Count | None, About("Steps between [checkpoints](checkpoints.md). One is always made at the end")
+        Count | None,
+        About(
+            "Steps between [checkpoints](checkpoints.md). One is always made at the end",
+            default="none; with `restarts`, as often as is cheap",
+        ),
     ] = None
     resume: Annotated[str | None, About("A run to continue, or its folder")] = None
+
+
+class FailureSettings(Group):
+    title = "Failures"
+
+    restarts: Annotated[
+        Index, About("How many [failures](failures.md) the run may survive", affects_speed=True)
+    ] = 0
+    min_workers: Annotated[
+        Count | None,
+        About(
+            "How few workers it may go on with, if there is no replacement for a lost one",
+            default="`workers`; 1 for an async store",
+        ),
+    ] = None
+    faults: Annotated[
+        tuple[Fault, ...],
+        About(
+            'Failures to make on purpose: `[labkit.Fault(rank=1, step=20, kind="kill")]`',
+            flag=False,  # its flag may be repeated, so the command adds that itself
+        ),
+    ] = ()
+
+    @field_validator("faults", mode="before")
+    @classmethod
+    def _none_one_or_many_faults(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, Fault | dict) else value
 
 
 class BatchSettings(Group):

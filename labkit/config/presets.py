@@ -7,6 +7,9 @@ COMPUTE_EFFICIENCY = 0.43  # of a GPU's peak FLOPs, in training
 BUS_EFFICIENCY = 0.22  # of a link's peak, when all of a host's GPUs copy through one root
 SERVER_BANDWIDTH = 12e9  # bytes a second that a server streams through memory as it sums and updates
 
+STORAGE_BANDWIDTH = 1e9  # at which each rank writes its part of a checkpoint; assumed
+DETECTION_TIME = 0.5  # until a dead process is noticed: the interval at which a real run looks
+RESTART_TIME = 1.0  # from then until new ranks start; about what a small run takes on one machine
 LAUNCH_TIME = 5e-6  # seconds to start a kernel; assumed
 
 

@@ -9,16 +9,25 @@ from labkit.config.groups import (
     DataSettings,
     DurationSettings,
     ExchangeSettings,
+    FailureSettings,
     ModelSettings,
     UpdateSettings,
 )
-from labkit.errors import ConfigError
+from labkit.config.limits import MOST_PASSES, MOST_SAMPLES, check_size
+from labkit.errors import ConfigError, counted
 
 _BATCH_SIZES = ("batch_size", "global_batch_size")  # either follows from the other
 
 
 class Config(
-    Deployment, ExchangeSettings, UpdateSettings, BatchSettings, DurationSettings, DataSettings, ModelSettings
+    FailureSettings,
+    Deployment,
+    ExchangeSettings,
+    UpdateSettings,
+    BatchSettings,
+    DurationSettings,
+    DataSettings,
+    ModelSettings,
 ):
     """It has no field of its own. `ExchangeSettings.within(config)` and the like give one group of it."""
 
@@ -30,8 +39,11 @@ class Config(
                 settings.pop(name, None)
         config = cls(**settings)
         passes = config.workers * config.accumulate
+        check_size("accumulate", config.accumulate, MOST_PASSES)
         if "global_batch_size" not in settings:
+            check_size("batch_size, over all workers and passes,", config.batch_size * passes, MOST_SAMPLES)
             return config.model_copy(update={"global_batch_size": config.batch_size * passes})
+        check_size("global_batch_size", config.global_batch_size, MOST_SAMPLES)
         if config.global_batch_size < passes:
             raise ConfigError(
                 f"global_batch_size={config.global_batch_size} leaves some workers with no sample; "
@@ -53,6 +65,12 @@ class Config(
                 del settings[name]
         return Config.of(**settings | changes)
 
+    def on_workers(self, workers: int) -> "Config":
+        """The same global batch on so many workers, without the settings that name ranks."""
+        unranked = {"rank_order": None, "stragglers": (), "faults": (), "min_workers": None}
+        local = math.ceil(self.global_batch_size / workers / self.accumulate)
+        return self.model_copy(update=unranked | {"workers": workers, "batch_size": local})
+
 
 def check_batch(config: Config, samples: int | None) -> None:
     """Refuse a global batch that is larger than the training set. A `Profile` has no `samples`."""
@@ -61,3 +79,16 @@ def check_batch(config: Config, samples: int | None) -> None:
             f"The global batch of {config.global_batch_size} (batch_size={config.batch_size} on each of "
             f"{config.workers} workers) exceeds the {samples} training samples. Use a smaller batch_size."
         )
+
+
+def check_failure_settings(config: Config) -> None:
+    if config.min_workers is not None and config.min_workers > config.workers:
+        raise ConfigError(f"min_workers={config.min_workers} is more than workers={config.workers}.")
+    if config.restarts and config.transport == "mpi":
+        raise ConfigError('restarts cannot be used with transport="mpi": MPI ends its job if a process dies.')
+    for fault in config.faults:
+        count = config.workers if fault.role == "worker" else config.servers
+        if fault.rank >= count:
+            raise ConfigError(
+                f"faults: there is no {fault.role} {fault.rank}; the run has {counted(count, fault.role)}."
+            )

@@ -6,7 +6,11 @@ import re
 _NUMBER = r"\s*(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*"
 _BANDWIDTH = re.compile(_NUMBER + r"([kKMGT]i?)?(bits?/s|bps|b/s|B/s|bytes?/s)\s*")
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
-_TIME = re.compile(_NUMBER + r"(s|ms|us|\N{MICRO SIGN}s|\N{GREEK SMALL LETTER MU}s|ns)\s*")
+_TIME = re.compile(
+    _NUMBER + r"(days?|d|hours?|h|min|s|ms|us|\N{MICRO SIGN}s|\N{GREEK SMALL LETTER MU}s|ns)\s*"
+)
+_LONG_UNITS = {"min": 60, "h": 3600, "hour": 3600, "hours": 3600, "d": 86400, "day": 86400, "days": 86400}
+_SHORT_UNITS = {"ms": 1e3, "us": 1e6, "\N{MICRO SIGN}s": 1e6, "\N{GREEK SMALL LETTER MU}s": 1e6, "ns": 1e9}
 
 
 def bytes_per_second(text: object) -> float:
@@ -27,10 +31,11 @@ def bytes_per_second(text: object) -> float:
 
 def seconds(text: object) -> float:
     """
-    >>> seconds("250 ms")
-    0.25
+    >>> seconds("250 ms"), seconds("2 h")
+    (0.25, 7200.0)
     """
     match = _TIME.fullmatch(text) if isinstance(text, str) else None
     if not match or float(match[1]) == math.inf:
-        raise ValueError('it should have its unit, such as "50 us" or "2 ms"')
-    return float(match[1]) / {"s": 1, "ms": 1e3, "ns": 1e9}.get(match[2], 1e6)
+        raise ValueError('it should have its unit, such as "50 us", "2 ms", "30 s", "5 min" or "2 h"')
+    unit = match[2]
+    return float(match[1]) * _LONG_UNITS.get(unit, 1) / _SHORT_UNITS.get(unit, 1)

@@ -15,7 +15,7 @@ from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.device import Array
-from labkit.kvstore.messages import Close, Reply, ShardRequest, encode, replies_of, requests_of
+from labkit.kvstore.messages import Close, Reply, SaveState, ShardRequest, encode, replies_of, requests_of
 from labkit.kvstore.store import Outcome
 
 LAST = -math.inf  # the priority of a request that must overtake no other
@@ -106,6 +106,11 @@ class Client:
     def flush(self) -> None:
         """Wait for every reply."""
         wait_all(self._readings.copy())
+
+    def tell_every_server(self, request: SaveState) -> None:
+        """None of this worker's later requests overtakes it."""
+        for server in self._servers:
+            self._requests.isend(NOTHING, server, encode(request), math.inf)
 
     def close(self) -> None:
         for server in self._servers:

@@ -72,6 +72,23 @@ class WriteState(ShardRequest):
 
 
 @dataclass(kw_only=True)
+class SaveState:
+    """From rank 0, between two steps: save the state of all shards."""
+
+    step: int
+    snapshot: bool
+    live: bool  # an async server needs no snapshots, as its state is whole between any two pushes
+    checkpoint: bool
+
+
+@dataclass(kw_only=True)
+class SetLeads(ShardRequest):
+    """Async workers are going on from different steps. Each is so many ahead of the slowest."""
+
+    leads: list[int]
+
+
+@dataclass(kw_only=True)
 class Close:
     """The sender will push no more to this store, so nobody need wait for it."""
 
@@ -83,7 +100,7 @@ class Leave:
     """The sender's last message. A server returns once it has one from every worker."""
 
 
-Request = ShardRequest | Close | Leave
+Request = ShardRequest | SaveState | Close | Leave
 
 
 @dataclass(kw_only=True)
@@ -107,7 +124,7 @@ class Received(NamedTuple):
         return self.message.source
 
 
-_VERBS = {verb.__name__: verb for verb in (*ShardRequest.__subclasses__(), Close, Leave)}
+_VERBS = {verb.__name__: verb for verb in (*ShardRequest.__subclasses__(), SaveState, Close, Leave)}
 
 
 def encode(request: Request) -> list[Any]:

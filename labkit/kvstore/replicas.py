@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from labkit.comm import native
-from labkit.comm.collectives import split
+from labkit.comm.collectives import boundaries, split
 from labkit.comm.comm import Comm, about, collective
 from labkit.comm.endpoint import Handle
 from labkit.compression.compressors import Float16
 from labkit.device import Array, Shape, beside
 from labkit.kvstore.bucket import BucketOptimizer, BucketState
-from labkit.kvstore.store import Outcome, OwnState, Store
+from labkit.kvstore.store import HeldState, Outcome, OwnState, Store
 from labkit.kvstore.strategies import Strategy, declared_traits
 from labkit.kvstore.update import MASTER, Update, master_of, slots_of, state_bytes
 from labkit.optimizer import State
@@ -114,6 +114,15 @@ class ReplicaStore(Store):
             if self.traits.shards_state and slot != MASTER:
                 values = self._own_chunk(values)
             bucket.optimizer[slot] = beside(bucket.weights, values.copy())
+
+    def held_state(self, key: str) -> HeldState:
+        bucket = self._buckets[key]
+        updates, slots = bucket.optimizer.get("t", 0), slots_of(bucket.optimizer)
+        if not self.traits.shards_state:
+            return HeldState(updates, slots)
+        if MASTER in slots:
+            slots[MASTER] = self._own_chunk(slots[MASTER])
+        return HeldState(updates, slots, boundaries(bucket.weights.size, self.comm.size)[self.comm.rank])
 
     def own_state(self, key: str) -> OwnState:
         rest = dict(self._buckets[key].strategy)

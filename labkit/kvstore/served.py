@@ -20,7 +20,17 @@ from labkit.compression.compressors import compressor_to_meta
 from labkit.config.groups import ExchangeSettings
 from labkit.device import Array, Cost, Shape, namespace
 from labkit.kvstore.client import Call, Client
-from labkit.kvstore.messages import AwaitInit, Exchange, Init, ReadState, ResetState, ShardName, WriteState
+from labkit.kvstore.messages import (
+    AwaitInit,
+    Exchange,
+    Init,
+    ReadState,
+    ResetState,
+    SaveState,
+    SetLeads,
+    ShardName,
+    WriteState,
+)
 from labkit.kvstore.placement import place, shapes_between
 from labkit.kvstore.store import OwnState, Store
 from labkit.kvstore.traits import Traits, built_in
@@ -164,17 +174,30 @@ class ServerStore(Store):
                 request = WriteState(shard=shard.name, slot=slot)
                 self._client.ask_and_wait(shard.server, request, values[shard.part])
 
+    def save_on_servers(self, step: int, snapshot: bool, checkpoint: bool) -> None:
+        live = snapshot and not self.traits.in_step
+        if self.comm.rank == 0:
+            request = SaveState(step=step, snapshot=snapshot and not live, live=live, checkpoint=checkpoint)
+            self._client.tell_every_server(request)
+
+    def restore_leads(self, key: str, leads: list[int]) -> None:
+        self.pushed[key] = leads[self.comm.rank]
+        if self.comm.rank == 0:
+            for shard in self._keys[key].shards:
+                self._client.ask_and_wait(shard.server, SetLeads(shard=shard.name, leads=leads))
+
     def own_state(self, key: str) -> OwnState:
         states = [shard.codec.state for shard in self._keys[key].shards if shard.codec]
         residuals = [state["residual"] for state in states if "residual" in state]
         residual = namespace(residuals[0]).concatenate(residuals) if residuals else None
-        return OwnState(residual, {"tensors": [state.get("tensors", {}) for state in states]})
+        tensors = [state.get("tensors", {}) for state in states]
+        return OwnState(residual, {"tensors": tensors} if any(tensors) else {})
 
     def restore_own_state(self, key: str, own: OwnState) -> None:
         for number, shard in enumerate(self._keys[key].shards):
             if shard.codec and own.residual is not None:
                 shard.codec.state["residual"] = own.residual[shard.part].copy()
-            if shard.codec and own.rest:
+            if shard.codec and own.rest.get("tensors"):
                 shard.codec.state["tensors"] = own.rest["tensors"][number]
 
     def _cut(self, key: str, size: int, shapes: Sequence[Shape]) -> list[_RemoteShard]:

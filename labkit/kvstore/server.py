@@ -1,11 +1,13 @@
 """The parameter server: one loop that serves every store. `shard` says when to update, and when to answer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 from labkit.comm.channel import NOTHING, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
+from labkit.comm.saving import StateSaver
 from labkit.compression.codec import Codec
 from labkit.compression.compressors import Compressor, compressor_from_meta
 from labkit.config.straggler import Straggler
@@ -21,6 +23,8 @@ from labkit.kvstore.messages import (
     Received,
     Reply,
     ResetState,
+    SaveState,
+    SetLeads,
     ShardName,
     WriteState,
     decode,
@@ -28,6 +32,7 @@ from labkit.kvstore.messages import (
     replies_of,
     requests_of,
 )
+from labkit.kvstore.server_state import piece_of
 from labkit.kvstore.shard import Shard, Snapshot
 from labkit.kvstore.shard_update import ShardUpdater
 from labkit.kvstore.update import slots_of, state_bytes
@@ -65,7 +70,9 @@ class Server:
         self.shards: dict[ShardName, Shard] = {}
         self.left: set[int] = set()
         self._comm = comm
+        self._context = context_of(comm)
         self._compressor = compressor
+        self._saver = StateSaver(comm)
         self._updater = ShardUpdater(comm)
         self._closed: defaultdict[str, set[int]] = defaultdict(set)  # by store: ranks that will push no more
         self._replies: dict[str, Comm] = {}  # by store
@@ -79,6 +86,8 @@ class Server:
                 self._init(received)
             case AwaitInit():
                 self._await_init(received)
+            case SaveState():
+                self._save_state(request)
             case Close():
                 self._closed[request.store].add(received.rank)
                 self._answer_all_readers()
@@ -92,6 +101,9 @@ class Server:
             case ReadState():
                 self.shards[request.shard].readers.append(received)
                 self._answer_readers(self.shards[request.shard])
+            case SetLeads():
+                self.shards[request.shard].applied = Counter(dict(enumerate(request.leads)))
+                self._reply(received, NOTHING)
             case ResetState() | WriteState():
                 self._restore_state(self.shards[request.shard], received)
 
@@ -99,6 +111,7 @@ class Server:
         """The heart of the server: take the push, make the updates that are due, and answer who may read."""
         request: Exchange = received.request
         if request.update:
+            self._context.fail_if_due(request.update.step)
             shard.add_push(received)
         if request.number is not None:
             shard.readers.append(received)
@@ -146,6 +159,16 @@ class Server:
         dtypes = {slot: str(values.dtype) for slot, values in slots_of(shard.state).items()}
         array = NOTHING if request.slot is None else shard.state[request.slot].copy()
         self._reply(reader, array, slots=dtypes, updates=shard.state.get("t", 0))
+
+    def _save_state(self, request: SaveState) -> None:
+        state_before = partial(piece_of, self.shards.values(), self._context.address)
+        pieces = [state_before(request.step)]
+        if request.live:
+            self._context.keeper.live_state = partial(state_before, -1)
+        elif request.snapshot:
+            pieces = self._saver.snapshot(pieces)
+        if request.checkpoint:
+            self._saver.checkpoint(pieces, are_copies=request.snapshot)
 
     def _restore_state(self, shard: Shard, received: Received) -> None:
         request: ResetState | WriteState = received.request

@@ -41,6 +41,7 @@ class Shard:
     # By rank:
     queued: dict[int, deque[Received]] = field(default_factory=dict)  # pushes that are not yet applied
     applied: Counter[int] = field(default_factory=Counter)  # how many have been
+    reached: dict[int, tuple[int, int]] = field(default_factory=dict)  # its next step, and `Update.seen`
     pulled: dict[int, Snapshot] = field(default_factory=dict)
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the last push
 

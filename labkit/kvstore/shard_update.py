@@ -50,6 +50,7 @@ class ShardUpdater:
         with self._comm.work("update", cost, nbytes=weights.nbytes, key=shard.name.key, peer=rank):
             with _sum_of(pushes, shard, update, weights) as total:
                 applied = update.apply(weights, total, shard.state, over_shards, pulled.value)
+                shard.reached[rank] = update.step + 1, update.seen
             if weights is not shard.value:
                 shard.value[...] = weights
         return applied

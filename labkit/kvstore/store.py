@@ -35,6 +35,14 @@ class OwnState(NamedTuple):
     rest: dict[str, Any]  # all else that a strategy or a compressor keeps
 
 
+class HeldState(NamedTuple):
+    """The part of a key's optimizer state that is in one worker's own memory."""
+
+    updates: int
+    slots: dict[str, Array]
+    start: int = 0  # of those arrays, within the key
+
+
 class Store(ABC):
     """Keys are strings here, and arrays are flat."""
 
@@ -84,6 +92,16 @@ class Store(ABC):
     @abstractmethod
     def restore_optimizer_state(self, key: str, state: State) -> None:
         """The reverse of `optimizer_state`. All workers call it."""
+
+    def held_state(self, key: str) -> HeldState:
+        """Between two steps. It costs no copy and no communication."""
+        return HeldState(0, {})
+
+    def save_on_servers(self, step: int, snapshot: bool, checkpoint: bool) -> None:  # noqa: B027
+        """All workers call it between two steps, to have any servers save what they hold."""
+
+    def restore_leads(self, key: str, leads: list[int]) -> None:  # noqa: B027
+        """All workers call it if they go on from different steps, with each one's lead over the slowest."""
 
     @abstractmethod
     def own_state(self, key: str) -> OwnState: ...

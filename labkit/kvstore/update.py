@@ -17,6 +17,7 @@ class Update:
     step: int = -1
     clip_norm: float | None = None
     may_overflow: bool = False  # the loss was scaled, so skip the update if the sum is not finite
+    seen: int = 0  # its worker's place in the data after this step, which outlives the worker on a server
 
     def to_meta(self) -> dict[str, Any]:
         """As plain data. The optimizer goes as its name and its arguments, so no code is ever sent."""

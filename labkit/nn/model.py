@@ -86,6 +86,15 @@ class Model(ABC):
         yield from self._views(self.weights)
         yield from self.buffers.items()
 
+    def export_sources(self) -> dict[str, str]:
+        """For each name that `export` gives, where a checkpoint has its values."""
+        sources = {name: f"weights/{name}" for layer in self.layers for name in layer.tensors}
+        return sources | {name: f"buffers/{name}" for name in self.buffers}
+
+    def frozen(self) -> dict[str, Array]:
+        """What `export` gives that is neither trained nor a buffer, on the host."""
+        return {}
+
     def overflowing_layer(self, x: Array) -> str | None:
         """The name of the first layer whose output for `x` is not finite, if the model can tell."""
         return None

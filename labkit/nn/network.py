@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
+from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.device import Allocator, Array, Cost, Shape, square_norm
 from labkit.errors import ConfigError
 from labkit.nn.layers import Layer, cross_entropy, run_back_in_reverse, run_in_order, size_in_order
@@ -20,6 +21,8 @@ class Sequential(Blueprint):
     def __init__(self, *layers: Layer, name: str = ""):
         if not layers or not all(isinstance(layer, Layer) for layer in layers):
             raise ConfigError("Sequential takes one or more layers of labkit.nn, such as Dense(64), ReLU().")
+        # The limit is on layers with parameters, each of which may have a few others after it.
+        check_size("The number of layers in a Sequential", len(layers), 4 * MOST_LAYERS)
         self._layers = layers
         self._name = name or f"Sequential{layers}"
 

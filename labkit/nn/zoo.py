@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.nn.layers import Dense, Dropout, Layer, ReLU
 from labkit.nn.network import Sequential
 from labkit.nn.normalization import BatchNorm
@@ -17,8 +18,9 @@ def mlp(hidden: int | Sequence[int] = (256,)) -> Sequential:
     >>> [(layer.name, layer.size) for layer in mlp(hidden=(32,)).describe((8, 8), classes=10)]
     [('dense1', 2080), ('dense2', 330)]
     """
-    widths = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
-    return Sequential(*_classifier(widths), name=f"labkit.nn.mlp(hidden={widths})")
+    widths = hidden if isinstance(hidden, Sequence) else (hidden,)
+    check_size("The number of hidden layers", len(widths), MOST_LAYERS)
+    return Sequential(*_classifier(widths), name=f"labkit.nn.mlp(hidden={tuple(widths)})")
 
 
 def lenet() -> Sequential:

@@ -17,6 +17,9 @@ PHASES = {
     "update": "#009E73",
     "validate": "#555555",
     "other": "#999999",
+    "repeated": "#EE3377",
+    "detection": "#000000",
+    "regrouping": "#BBCC33",
 }
 # Phases that take another's colour
 _ALIKE = {
@@ -28,6 +31,7 @@ _ALIKE = {
     "scatter": "allreduce",
     "barrier": "wait",
     "checkpoint": "validate",
+    "snapshot": "other",
     "pushpull": "push",
 }
 _USERS_PHASES = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")

@@ -26,7 +26,14 @@ _STEADY_ZOOM = (
 )  # a live timeline keeps its width while that of its steps stays within these factors
 
 # Where each lane lies in a worker's row, from 0 at its top to 1 at its bottom.
-_BANDS = {"main": (0.06, 0.52), "send": (0.56, 0.73), "receive": (0.75, 0.92), "comm": (0.56, 0.92)}
+_BANDS = {
+    "main": (0.06, 0.52),
+    "send": (0.56, 0.73),
+    "receive": (0.75, 0.92),
+    "comm": (0.56, 0.92),
+    "storage": (0.93, 0.99),
+    "recovery": (0.56, 0.92),
+}
 _THIN_BANDS = {"main": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
 _SERVER_BAND = (0.2, 0.8)
 

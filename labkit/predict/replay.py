@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from labkit.analysis.summary import judged_hosts
 from labkit.config.catalog import SPEED_SETTINGS
 from labkit.config.cluster import VirtualCluster
 from labkit.config.settings import Config
@@ -28,19 +29,29 @@ class Replay:
 
 def replay_of_virtual(record: Record, config: Config) -> Replay:
     """A virtual run has recorded all that made its times, so its replay is exact."""
-    cluster = VirtualCluster._from_json(record.info.cluster)
+    cluster = VirtualCluster._from_json(record.info.cluster).replace(mtbf=None)
     return Replay(SizesOnlyBlueprint(recorded_layers(record)), final_settings(record, config), cluster)
 
 
 def final_settings(record: Record, config: Config) -> dict[str, Any]:
     """Those that bear on a run's speed, as they stood at its end."""
     settings = {name: getattr(config, name) for name in SPEED_SETTINGS}
+    global_batch = None
     for change in record.info.changes:
-        for name, value in change["settings"].items():
-            if name in SPEED_SETTINGS:
-                settings[name] = value
-        if global_batch := change["settings"].get("global_batch_size"):
-            settings["batch_size"] = math.ceil(global_batch / config.workers / config.accumulate)
+        settings |= {name: value for name, value in change["settings"].items() if name in SPEED_SETTINGS}
+        if "batch_size" in change["settings"]:
+            global_batch = None
+        global_batch = change["settings"].get("global_batch_size", global_batch)
+
+    if record.info.regroups:
+        workers = len(judged_hosts(record)["worker"])
+        global_batch = record.info.changes[-1]["batch"] if record.info.changes else config.global_batch_size
+        if workers != config.workers:
+            stragglers = [each for each in settings["stragglers"] if dict(each)["rank"] < workers]
+            settings |= {"rank_order": None, "stragglers": stragglers}
+        settings["workers"] = workers
+    if global_batch:
+        settings["batch_size"] = math.ceil(global_batch / settings["workers"] / config.accumulate)
     return settings | {"steps": _STEPS}
 
 

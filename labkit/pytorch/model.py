@@ -84,6 +84,21 @@ class TorchModel(Model):
             if isinstance(tensor, torch.Tensor):
                 yield name, tensor.cpu().numpy()
 
+    def export_sources(self) -> dict[str, str]:
+        """A tied parameter has several names, and is saved under one."""
+        tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+        saved = {id(tensors[name]): source for name, source in super().export_sources().items()}
+        return {
+            name: saved.get(id(tensor), f"frozen/{name}")
+            for name, tensor in self._module.state_dict(keep_vars=True).items()
+            if isinstance(tensor, torch.Tensor)
+        }
+
+    def frozen(self) -> dict[str, Array]:
+        names = [name for name, source in self.export_sources().items() if source.startswith("frozen/")]
+        state = self._module.state_dict()
+        return {name: state[name].cpu().numpy() for name in names}
+
     def _move_parameters_in(self) -> None:
         """Copy each parameter into `weights` and point it there, and point its gradient into `grads`."""
         parameters = dict(self._module.named_parameters())

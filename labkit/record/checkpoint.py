@@ -1,18 +1,52 @@
-"""A checkpoint, put together in the caller from the pieces that ranks send up. No rank touches a disk."""
+"""A checkpoint, and the pieces of which the caller makes one. No rank touches a disk."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+ANYONE = -1  # the owner of a piece that is the same on every worker
+
+Kind = Literal[
+    "replica",  # what all workers hold alike, such as the weights
+    "own",  # what one worker holds for itself, such as its place in the data and its residuals
+    "shards",  # what a server holds
+    "weights",  # only the weights, by name: too little to train on from, but enough to use
+]
+
+
+class Label(NamedTuple):
+    """What a piece is. Labels alone tell whether some pieces make a whole state."""
+
+    step: int  # it is the state before this step
+    kind: Kind
+    owner: int  # the address whose state it is
+    holder: int  # the address that has it, which may be the owner's neighbour
+
+
+class Part(NamedTuple):
+    """Where an array belongs: from `start` on in a `bucket`, or with no bucket, under its own `name`."""
+
+    name: str  # such as "weights", "optimizer/momentum" or "buffers/norm1.mean"
+    bucket: str = ""
+    start: int = 0
 
 
 @dataclass
 class Piece:
-    """One worker's state before a step."""
+    """Some of one rank's state."""
 
-    rank: int
-    step: int
-    in_step: bool  # it belongs only with the other workers' pieces of the same step
-    info: dict[str, Any]  # plain data, which JSON can hold
-    tensors: dict[str, Any]
+    label: Label
+    info: dict[str, Any] = field(default_factory=dict)  # plain data, which JSON can hold
+    arrays: dict[Part, Any] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def with_arrays(self, convert: Any) -> "Piece":
+        """This piece, with `convert(array)` in place of each array."""
+        return replace(self, arrays={part: convert(array) for part, array in self.arrays.items()})
 
 
 @dataclass
@@ -31,27 +65,16 @@ class Checkpoint:
             if name.startswith(prefix)
         }
 
+    def weights(self) -> dict[str, Any]:
+        """As `Run.weights` gives them: by the model's own names, and the mean where replicas differ."""
+        sources = self.info[0].get("exported") or {
+            name: f"{kind}/{name}" for kind in ("weights", "buffers") for name in self.under(f"0/{kind}/")
+        }
+        return {name: self._mean_of(source) for name, source in sources.items()}
 
-class Assembler:
-    """Holds pieces until there is one from every worker."""
-
-    def __init__(self, workers: int):
-        self._workers = workers
-        self._by_step: dict[int, dict[int, Piece]] = {}  # of workers in step: by step, then by rank
-        self._latest: dict[int, Piece] = {}  # of async workers, which need not be at one step: by rank
-
-    def add(self, piece: Piece) -> Checkpoint | None:
-        """Return a checkpoint if this piece completes one."""
-        pieces = self._by_step.setdefault(piece.step, {}) if piece.in_step else self._latest
-        pieces[piece.rank] = piece
-        if len(pieces) < self._workers:
-            return None
-        if piece.in_step:
-            del self._by_step[piece.step]
-        return _join([pieces[rank] for rank in range(self._workers)])
-
-
-def _join(pieces: list[Piece]) -> Checkpoint:
-    tensors = {f"{piece.rank}/{name}": tensor for piece in pieces for name, tensor in piece.tensors.items()}
-    step = min(piece.step for piece in pieces)
-    return Checkpoint(step, [piece.info for piece in pieces], tensors)
+    def _mean_of(self, source: str) -> Any:
+        names = (f"{rank}/{source}" for rank in range(len(self.info)))
+        first, *others = [self.tensors[name] for name in names if name in self.tensors]
+        if not others or first.dtype.kind != "f":
+            return first
+        return np.asarray(np.mean([first, *others], axis=0), first.dtype)

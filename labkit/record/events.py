@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,14 @@ T = TypeVar("T")
 Columns = dict[str, Any]  # column name -> one-dimensional array
 
 
+class Output(NamedTuple):
+    """Something that a rank printed, or logged at some `level`."""
+
+    channel: str  # "stdout" or "stderr"; or with a level, the name of a logger
+    text: str
+    level: int | None = None
+
+
 @dataclass
 class EventBatch:
     """All that has happened since the last batch."""
@@ -22,7 +30,8 @@ class EventBatch:
     tables: dict[str, Columns] = field(default_factory=dict)
     words: list[str] = field(default_factory=list)  # text columns hold positions in this list
     changes: list[dict[str, Any]] = field(default_factory=list)
-    output: str = ""
+    output: list[Output] = field(default_factory=list)
+    faults: list[dict[str, Any]] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
 
 
@@ -32,7 +41,8 @@ class Recorder:
     def __init__(self) -> None:
         self.rows: dict[str, deque[Row]] = {name: deque() for name in TABLES}
         self.changes: deque[dict[str, Any]] = deque()  # live changes of settings, as they take effect
-        self.output: deque[str] = deque()  # what the ranks print
+        self.output: deque[Output] = deque()
+        self.faults: deque[dict[str, Any]] = deque()  # those that have struck
         self.pieces: deque[Piece] = deque()  # of checkpoints
 
     def add(self, row: Row) -> None:
@@ -48,7 +58,8 @@ class Recorder:
         return EventBatch(
             tables=tables,
             words=list(positions),
-            output="".join(_take_all(self.output)),
+            output=_take_all(self.output),
+            faults=_take_all(self.faults),
             changes=_take_all(self.changes),
             pieces=_take_all(self.pieces),
         )

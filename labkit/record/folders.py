@@ -12,6 +12,7 @@ from labkit.record.index import INDEX_FILE
 from labkit.record.loading import read_index
 from labkit.record.record import RunInfo
 
+_LONGEST_NAME = 240  # bytes; systems allow 255, and a number may be added
 _UNSAFE_CHARACTERS = re.compile(r"[^\w.+-]+")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)  # no folder's name there
 
@@ -55,7 +56,8 @@ def _root() -> Path:
 
 def _folder_name(run_name: str) -> str:
     """A name that every system allows."""
-    name = _UNSAFE_CHARACTERS.sub("-", run_name).strip(".-") or "run"
+    safe = _UNSAFE_CHARACTERS.sub("-", run_name)
+    name = safe.encode()[:_LONGEST_NAME].decode(errors="ignore").strip(".-") or "run"
     return f"run-{name}" if _WINDOWS_DEVICE.match(name) else name
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, TypeAdapter, field_validator, model_validator
 
 from labkit.record.record import RunInfo
+from labkit.record.regroups import Regroup
 from labkit.record.schema import TEXT, Column, Table
 from labkit.record.tensor_files import DTYPES, FileEntry
 
@@ -24,6 +25,7 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # it cannot lead out o
 
 _COLUMN_DTYPES = {TEXT, *DTYPES.values()} - {"bfloat16"}  # which only weights have
 _RUN_INFO = TypeAdapter(RunInfo)
+_REGROUPS = TypeAdapter(list[Regroup])
 _INFO_FIELDS = {field.name for field in dataclasses.fields(RunInfo)}
 
 
@@ -91,7 +93,9 @@ class Index(Header, extra="allow"):
 
     def run_info(self) -> RunInfo:
         """Fields that the run lacks get their defaults."""
-        return RunInfo(**{name: value for name, value in self.facts.items() if name in _INFO_FIELDS})
+        info = RunInfo(**{name: value for name, value in self.facts.items() if name in _INFO_FIELDS})
+        info.regroups = _REGROUPS.validate_python(info.regroups)
+        return info
 
     def unknown_info(self) -> dict[str, Any]:
         return {name: value for name, value in self.facts.items() if name not in _INFO_FIELDS}

@@ -7,6 +7,7 @@
 docs/formats.md describes the folder. Nothing in it is pickled.
 """
 
+import errno
 import shutil
 import tempfile
 from contextlib import suppress
@@ -29,7 +30,7 @@ from labkit.record.index import (
     encode_index,
     pending_weights_file,
 )
-from labkit.record.loading import read_checkpoint, read_spans, read_unknown_file
+from labkit.record.loading import holds_run, read_checkpoint, read_spans, read_unknown_file
 from labkit.record.record import Record, row_count
 from labkit.record.tensor_files import FileEntry, Tensors, encode_tensors
 
@@ -45,6 +46,7 @@ class Journal:
         self.folder = folder
         self._record = record
         self._is_copy = is_copy
+        self._has_index = False
         self._tables = {name: TableEntry.of(table) for name, table in record.tables.items()}
         self._rows_saved = dict.fromkeys(record.tables, 0)
         self._file_numbers = {"part": count(), "checkpoint": count()}
@@ -52,6 +54,7 @@ class Journal:
         self._files: dict[str, FileEntry] = {}
         self._parts: list[str] = []
         self._weight_names: list[str] = []
+        self._weights_written: Tensors = {}
         self._checkpoint: CheckpointEntry | None = None
         # What is left to do once that index is written:
         self._pending_weights: Path | None = None
@@ -65,18 +68,27 @@ class Journal:
         record = self._record
         # The info is taken first, so that it never says "finished" of rows that are still to come.
         info = vars(record.info) | record.unknown.info | final
+        info["regroups"] = [vars(regroup) for regroup in info["regroups"]]
+        checkpoint = record.checkpoint() if self._is_copy else record.unsaved
+        self._check_folder_is_ours()
         self._copy_unknown_files()
         self._write_rows()
         self._write_weights(record.weights)
-        self._write_checkpoint(record.checkpoint() if self._is_copy else record.unsaved)
+        self._write_checkpoint(checkpoint)
         index = self._index(info)
         write_atomically(self.folder / INDEX_FILE, encode_index(index))
+        self._has_index = True
         if not self._is_copy:
             record.read_checkpoint = partial(read_checkpoint, self.folder, index.run_id)
-            record.unsaved = None
+            record.let_go_of(checkpoint)
             record.shed_spans(self._rows_saved["spans"], partial(read_spans, self.folder, index))
         self._name_weights()
         self._delete_obsolete()
+
+    def _check_folder_is_ours(self) -> None:
+        """If it was deleted, a later run of the same name may have made it anew."""
+        if self._has_index and not holds_run(self.folder, self._record.info.id):
+            raise FileNotFoundError(errno.ENOENT, "its folder was deleted")
 
     def _index(self, info: dict[str, Any]) -> Index:
         return Index.model_construct(
@@ -112,7 +124,7 @@ class Journal:
             self._rows_saved = rows_saved  # only now, so that the next flush tries again if the write fails
 
     def _write_weights(self, weights: Tensors) -> None:
-        if not weights:
+        if not weights or weights is self._weights_written:
             return
         content, entry = encode_tensors(weights, self._record.info.id)
         if entry != self._files.get(WEIGHTS_FILE):
@@ -123,6 +135,7 @@ class Journal:
             self._pending_weights = file
             self._files[WEIGHTS_FILE] = entry
         self._weight_names = list(weights)
+        self._weights_written = weights
 
     def _write_checkpoint(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is None:

@@ -55,6 +55,14 @@ def read_index(folder: Path) -> Index:
         return version1.migrate_index(entries) if header.version == 1 else decode_index(content)
 
 
+def holds_run(folder: Path, run_id: str) -> bool:
+    """Whether this folder has an index, and that is this run's."""
+    try:
+        return run_id.encode() in patiently((folder / INDEX_FILE).read_bytes)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def read_checkpoint(folder: Path, run_id: str) -> Checkpoint | None:
     """The latest one, which a live run may have saved since it was loaded."""
 

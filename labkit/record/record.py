@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from labkit.record.checkpoint import Assembler, Checkpoint
+from labkit.record.checkpoint import Checkpoint
 from labkit.record.events import Columns, EventBatch
+from labkit.record.regroups import UNDONE_TABLES, Regroup, group_numbers, undone_rows
 from labkit.record.schema import Table
 from labkit.record.tables import TABLES
 
@@ -40,13 +41,15 @@ class RunInfo:
     transport: str = ""  # what "auto" chose
     waits_for_others: str = "each step"  # or "at times", or "never"; as the store's traits say
     cluster: dict[str, Any] = field(default_factory=dict)
-    hosts: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's host
+    hosts: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's latest host
     processes: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's Dask worker
     layers: list[dict[str, Any]] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     changes: list[dict[str, Any]] = field(default_factory=list)  # id, time, step, settings
     described: list[str] = field(default_factory=list)  # the settings that are saved only in words
-    resumed: dict[str, int] = field(default_factory=dict)  # the step, and the samples seen, at the start
+    resumed: dict[str, int] = field(default_factory=dict)  # at the start: step, seen, and lr_scaling's passes
+    regroups: list[Regroup] = field(default_factory=list)
+    weights_step: int = -1  # of a run that did not reach its end: the step before which its weights stood
     error: dict[str, Any] | None = None
     source: str = ""  # the program that wrote it, if that was not labkit
     limits: list[str] = field(default_factory=list)  # what such a source cannot tell, in sentences
@@ -108,7 +111,7 @@ class Record:
         self._read_spans: Callable[[], Iterable[Columns]] = lambda: []  # those on disk, part by part
         self._rows = {name: _GrowingColumns(table) for name, table in tables.items()}
         self._words: dict[str, int] = {}  # the position of each
-        self._assembler = Assembler(info.settings["workers"])
+        self._undone: dict[str, Any] = {}  # row numbers, by table
         self._lock = threading.Lock()
 
     def add(self, batch: EventBatch) -> None:
@@ -116,16 +119,28 @@ class Record:
             positions = np.array([self._position_of(word) for word in batch.words], "int32")
             for table, rows in batch.tables.items():
                 self._append(table, rows, positions)
-            for piece in batch.pieces:
-                self.unsaved = self._assembler.add(piece) or self.unsaved
             for change in batch.changes:  # every worker reports a change; the first report stands
                 if all(known["id"] != change["id"] for known in self.info.changes):
                     self.info.changes = [*self.info.changes, change]
 
     def end(self) -> None:
-        """No more batches will come, so the pieces of unfinished checkpoints can go."""
+        """No more batches will come."""
         self.horizon = float("inf")
-        self._assembler = Assembler(self.info.settings["workers"])
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        with self._lock:
+            self.unsaved = checkpoint
+
+    def let_go_of(self, saved: Checkpoint | None) -> None:
+        """It is on disk now. A newer one may have come while it was written, and that stays."""
+        with self._lock:
+            if self.unsaved is saved:
+                self.unsaved = None
+
+    def add_regroup(self, regroup: Regroup) -> None:
+        with self._lock:
+            self.info.regroups = [*self.info.regroups, regroup]
+            self._undone.clear()
 
     def checkpoint(self) -> Checkpoint | None:
         """The latest, from memory or from the disk."""
@@ -142,15 +157,21 @@ class Record:
             return self._rows[table].dropped + self._rows[table].held
 
     def columns(self, table: str) -> Columns:
-        """A table without a copy, in order of arrival. Text columns hold positions in `words()`.
+        """A table in order of arrival, not to be changed. Text columns hold positions in `words()`.
 
-        Of a long run's spans, it has only the latest.
+        It leaves out the steps that a failure undid. Of a long run's spans, it has only the latest.
         """
         with self._lock:
-            return self._rows[table].view()
+            columns = self._rows[table].view()
+            if table not in UNDONE_TABLES or not self.info.regroups:
+                return columns
+            if table not in self._undone or table == "epochs":  # a later epoch can replace an earlier
+                self._undone[table] = undone_rows(table, columns, self.info.regroups)
+            undone = self._undone[table]
+        return {name: np.delete(column, undone) for name, column in columns.items()}
 
     def rows_from(self, table: str, first: int) -> Columns:
-        """All rows from the `first` on, read back from the disk if need be."""
+        """All rows from the `first` on, undone ones too, read back from the disk if need be."""
         with self._lock:
             held = self._rows[table].view()
             dropped = self._rows[table].dropped
@@ -185,7 +206,7 @@ class Record:
         """A sorted copy of a table, with its text spelled out."""
         import pandas as pd
 
-        columns = self.rows_from(table, 0)
+        columns = self.columns(table) if table in UNDONE_TABLES else self.rows_from(table, 0)
         words = np.array(self.words(), object)
         for name, column in self.tables[table].columns.items():
             if column.is_text:
@@ -213,9 +234,12 @@ class Record:
     def _hosts_of(self, spans: "pd.DataFrame") -> Any:
         hosts = np.empty(len(spans), object)
         ranks = spans["rank"].to_numpy()
+        groups = group_numbers(spans["start"], self.info.regroups)
         for role, host_of_rank in self.info.hosts.items():
             rows = (spans["role"] == role).to_numpy()
-            hosts[rows] = np.array(host_of_rank, object)[ranks[rows]]
+            by_group = [regroup.hosts[role] for regroup in self.info.regroups] + [host_of_rank]
+            padded = [group + host_of_rank[len(group) :] for group in by_group]
+            hosts[rows] = np.array(padded, object)[groups[rows], ranks[rows]]
         return hosts
 
 

@@ -51,7 +51,7 @@ class SpanRow(NamedTuple):
 
     role: Annotated[Text, "`worker` or `server`"]
     rank: Annotated[Int32, "Which worker or server"]
-    lane: Annotated[Text, "`main`, `comm` (beside it), or `send` and `receive` (to and from servers)"]
+    lane: Annotated[Text, "`main`; beside it `comm`, `send`, `receive` or `storage`; or `recovery`"]
     step: Annotated[Int64, "The step that it belongs to"]
     phase: Annotated[Text, "What was done, such as `forward` or `push`"]
     start: Annotated[Float64, "When it began"]
@@ -121,3 +121,17 @@ class ReplicaRow(NamedTuple):
     step: Annotated[Int64, "The step after which the weight was read"]
     identical: Annotated[Flag, "1 if the store promises that all workers hold the same weights"]
     value: Annotated[Float32, "The weight"]
+
+
+@table("checkpoints", sorted_by=("time", "role", "rank"))
+class CheckpointRow(NamedTuple):
+    """A row for each rank's part in each checkpoint."""
+
+    role: Annotated[Text, "`worker` or `server`"]
+    rank: Annotated[Int32, "Which worker or server"]
+    step: Annotated[Int64, "The step before which it was taken"]
+    time: Annotated[Float64, "When it was due"]
+    bytes: Annotated[Int64, "The size of this rank's part"]
+    waiting: Annotated[Float64, "Seconds for which the rank waited for the last checkpoint to be written"]
+    copying: Annotated[Float64, "Seconds for which it then stopped, to copy its state"]
+    writing: Annotated[Float64, "Seconds that it took to hand the copy on, beside training"] = 0.0

@@ -1,15 +1,9 @@
-"""Carries one job from start to end on a thread of the caller, and keeps its record saved."""
+"""Carries a run from start to end, attempt by attempt, on a thread of the caller."""
 
-import atexit
-import math
 import os
 import socket
-import sys
 import threading
-import time
 import traceback
-import warnings
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -20,16 +14,16 @@ from labkit.config.deployment import Deployment
 from labkit.errors import RunError
 from labkit.record.journal import Journal
 from labkit.record.record import Record, RunInfo
+from labkit.runs import exiting
+from labkit.runs.attempts import Attempts
+from labkit.runs.saver import Saver
 from labkit.runtime import events
+from labkit.runtime.awake import AwakeClock
 from labkit.runtime.execution import Change, Execution
-from labkit.runtime.job import Job
+from labkit.runtime.output import show_output
 from labkit.runtime.runtime import Runtime
 
-_SAVE_EVERY = 5.0  # seconds
-_CHECKPOINT_GAP = 0.2  # seconds; of checkpoints that come faster, only the latest is written
-_GRACE = 5.0  # seconds without a sign of life, after Stop, before the run is aborted
-
-_live: set["Driver"] = set()
+_GRACE = 20.0  # seconds without a sign of life, after Stop, before the run is aborted; Slurm allows 30
 
 
 def new_record(name: str, settings: Deployment, runtime: Runtime) -> Record:
@@ -53,34 +47,33 @@ class _Stopping(NamedTuple):
 
 
 class Driver:
-    """It alone writes a live run's record.
-
-    `conclude` takes the workers' results, and returns the run's last status. `after` is a run to stop first.
-    """
+    """It alone writes a live run's record. `after` is a run to stop first."""
 
     def __init__(
         self,
-        job: Job,
+        attempts: Attempts,
         record: Record,
         runtime: Runtime,
-        conclude: Callable[[list[Any]], str],
         journal: Journal | None = None,
         after: "Driver | None" = None,
     ):
         self.ended = threading.Event()
-        self._job = job
+        self.runtime = runtime
+        self._attempts = attempts
         self._record = record
-        self._runtime = runtime
-        self._conclude = conclude
-        self._journal = journal
-        self._last_saved = -math.inf
+        self._clock = AwakeClock()
+        self._has_started = False  # the present attempt
         self._aborting = False
+        self._in_a_hurry = False
         self._stopping: _Stopping | None = None
+
         self._lock = threading.Lock()  # of the next two
         self._changes: list[Change] = []
         self._execution: Execution | None = None
-        _live.add(self)
-        threading.Thread(target=self._drive, args=(after,), name="labkit-driver", daemon=True).start()
+
+        exiting.live.add(self)
+        exiting.catch_sigterm()
+        threading.Thread(target=self._drive, args=(journal, after), name="labkit-driver", daemon=True).start()
 
     def change(self, **change: Any) -> None:
         """Send this to every rank, with an `id` by which their reports of it are matched."""
@@ -90,54 +83,81 @@ class Driver:
             if self._execution:
                 self._execution.send(change)
 
-    def stop(self) -> None:
-        """Ask the ranks to end at a step on which they all agree."""
+    def stop(self, in_a_hurry: bool = False) -> None:
+        """Ask the ranks to end at a step on which all agree. In a hurry, it ignores a long `timeout`."""
+        self._in_a_hurry |= in_a_hurry
         if self._stopping is None:
-            self._stopping = _Stopping(spans=-1, since=time.monotonic())
+            self._stopping = _Stopping(spans=-1, since=0.0)
             self.change(stop=True)
 
     def abort(self) -> None:
         """End the ranks at once, wherever they are."""
         self._aborting = True
 
-    def _drive(self, after: "Driver | None") -> None:
+    def _drive(self, journal: Journal | None, after: "Driver | None") -> None:
         info = self._record.info
+        saver = Saver(self._record, journal) if journal else None
         status = "failed"
-        error = None
-        note = ""
         try:
             if after:
                 after.stop()
                 after.ended.wait()
-            results = self._execute(self._job)
-            status = "stopped" if results is None else self._conclude(results)
-            if results is None and info.status == "running":
-                note = "aborted within a step, so it has no final weights"
+            status = self._make_attempts()
         except RunError as failure:
-            error = failure.to_json()
+            info.error = failure.to_json()
         except BaseException as failure:
-            error = RunError(f"The run failed with {failure!r}.", traceback=traceback.format_exc()).to_json()
+            error = RunError(f"The run failed with {failure!r}.", traceback=traceback.format_exc())
+            info.error = error.to_json()
         finally:
-            info.error = error
-            info.note = note
+            self.runtime.close()
             self._record.end()
-            self._save(status=status)
+            if saver:
+                saver.close(status=status)
             # A `Run` keeps its driver, which should not keep the dataset and the cluster in memory.
-            del self._job, self._runtime
+            del self._attempts, self.runtime
             info.status = status
-            _live.discard(self)
+            exiting.live.discard(self)
             self.ended.set()
 
-    def _execute(self, job: Job) -> list[Any] | None:
-        """Make one attempt at `job`. Return the workers' results, or None if it was aborted."""
-        execution = self._runtime.start(job)
+    def _make_attempts(self) -> str:
+        """Return the run's last status, or raise its error."""
+        info = self._record.info
+        status = None
+        try:
+            while not (status or self._should_abort()):
+                status = self._attempt()
+                info.note = "" if status else "regrouping"
+        finally:
+            if not status:
+                info.note = ""
+                self._attempts.cut_off()
+        if not status and info.weights_step >= 0:
+            info.note = f"cut off, with its weights from before step {info.weights_step}"
+        return status or "stopped"
+
+    def _attempt(self) -> str | None:
+        """The run's last status; or None if this attempt was aborted, or calls for another."""
+        try:
+            results = self._execute()
+        except RunError as error:
+            self._attempts.failed(error)
+            return None
+        finally:
+            self._has_started = False
+        return None if results is None else self._attempts.returned(results)
+
+    def _execute(self) -> list[Any] | None:
+        """Return the workers' results, or None if it was aborted."""
+        execution = self.runtime.start(job := self._attempts.next_job(list(self._changes)))
+        grace = max(job.deployment.timeout_or(_GRACE), _GRACE)
+        made = {change["id"] for change in self._record.info.changes}
         with self._lock:
             self._execution = execution
             for change in self._changes:  # those that came before it started
-                execution.send(change)
+                if change["id"] not in made:
+                    execution.send(change)
         try:
-            while not self._should_abort():
-                self._save_if_due()
+            while not self._should_abort(grace):
                 for event in execution.poll():
                     if isinstance(event, events.Finished):
                         return event.results
@@ -155,60 +175,36 @@ class Driver:
             case events.Waiting(note):
                 info.note = note
             case events.Placed(hosts, processes, cluster):
-                info.hosts = hosts
-                info.processes = processes
+                info.hosts = _updated(info.hosts, hosts)
+                info.processes = _updated(info.processes, processes)
                 info.cluster = cluster
                 info.note = ""
             case events.Connected(transport):
                 info.transport = transport
             case events.Started():
+                self._has_started = True
                 info.note = ""
                 info.status = "running"
             case events.Recorded(batch):
                 self._record.add(batch)
-                if batch.output:
-                    sys.stdout.write(batch.output)
+                show_output(batch.output)
             case events.Horizon(moment):
                 self._record.horizon = moment
+        self._attempts.note(event)
 
-    def _should_abort(self) -> bool:
+    def _should_abort(self, grace: float = _GRACE) -> bool:
         """After `stop`, a run is aborted if it has not started, or shows no sign of getting to its end."""
         if self._aborting:
             return True
         if self._stopping is None:
             return False
-        spans = self._record.count("spans")
+        spans, now = self._record.count("spans"), self._clock.now()
         if spans != self._stopping.spans:
-            self._stopping = _Stopping(spans, since=time.monotonic())
-        return self._record.info.status == "queued" or time.monotonic() - self._stopping.since > _GRACE
-
-    def _save_if_due(self) -> None:
-        interval = _CHECKPOINT_GAP if self._record.unsaved else _SAVE_EVERY
-        if time.monotonic() - self._last_saved > interval:
-            self._save()
-
-    def _save(self, **final: Any) -> None:
-        if self._journal:
-            try:
-                self._journal.flush(**final)
-            except Exception as error:  # whatever it is, the run must still be seen to end
-                reason = error.strerror if isinstance(error, OSError) else repr(error)
-                warnings.warn(
-                    f"The run cannot be saved in {self._journal.folder} ({reason}). "
-                    "It is still in memory: run.save(path) writes it elsewhere.",
-                    stacklevel=1,
-                )
-        self._last_saved = time.monotonic()
+            self._stopping = _Stopping(spans, since=now)
+        silence = now - self._stopping.since
+        return not self._has_started or silence > (_GRACE if self._in_a_hurry else grace)
 
 
-def _stop_all() -> None:
-    """When Python exits, runs that are still going are stopped and saved."""
-    drivers = list(_live)
-    for driver in drivers:
-        driver.stop()
-    for driver in drivers:
-        driver.ended.wait(_GRACE)
-
-
-# Unlike `atexit`, this runs before Dask and the embedded cluster shut down, whenever those were started.
-getattr(threading, "_register_atexit", atexit.register)(_stop_all)
+def _updated(old: dict[str, list[str]], new: dict[str, list[str]]) -> dict[str, list[str]]:
+    """By role and rank. Ranks that a smaller group lacks stay, as the timeline has their rows."""
+    return {role: entries + old.get(role, [])[len(entries) :] for role, entries in new.items()}

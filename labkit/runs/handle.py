@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ from labkit.config.plain import to_plain
 from labkit.config.settings import Config, check_batch
 from labkit.errors import ConfigError, RunError
 from labkit.record.record import Record
+from labkit.runs import exiting
 from labkit.runs.driver import Driver
 
 _SHORT_WAIT = 0.2  # seconds; on Windows, Ctrl-C cannot interrupt a long one
@@ -57,14 +60,14 @@ class RunHandle:
     def error(self) -> RunError | None:
         """Why it failed."""
         saved = self._record.info.error
-        if saved is None:
+        if saved is None or self._record.info.live:
             return None
         error = RunError(saved["summary"], saved["role"], saved["rank"], saved["traceback"])
         error.run = self
         return error
 
     def set(self, **changes: Any) -> None:
-        """Change `lr`, `batch_size`, `global_batch_size` or `stragglers` in the running job."""
+        """Change `lr`, `batch_size`, `global_batch_size`, `stragglers` or `workers` in the running job."""
         for name in changes:
             if name not in LIVE_SETTINGS:
                 raise ConfigError(f"{name} cannot change in a running job; {', '.join(LIVE_SETTINGS)} can.")
@@ -72,11 +75,33 @@ class RunHandle:
             raise ConfigError("In a running job, lr can be set to a number but not to a function.")
         if self._driver is None or self._driver.ended.is_set() or not isinstance(self._latest, Config):
             raise RunError(f"The run is {self.status}, so its settings can no longer change.")
-        latest = self._latest.changed(**changes)
+        if "workers" in changes and changes.keys().isdisjoint({"batch_size", "global_batch_size"}):
+            latest = self._resized(changes | {"global_batch_size": self._latest.global_batch_size})
+        elif "workers" in changes:
+            latest = self._resized(changes)
+            changes["global_batch_size"] = latest.global_batch_size  # which the old group cannot work out
+        else:
+            latest = self._latest.changed(**changes)
         check_batch(latest, self._record.info.data.get("train"))
         self._latest = latest
         if changes:
             self._driver.change(settings={name: to_plain(getattr(latest, name)) for name in changes})
+
+    def _resized(self, changes: dict[str, Any]) -> Config:
+        """The settings with a new number of workers, if the cluster has room for them."""
+        assert self._driver
+        assert isinstance(self._latest, Config)
+        latest = self._latest.changed(**{"rank_order": None, "stragglers": ()} | changes)
+        if latest.workers < (latest.min_workers or 1):
+            raise ConfigError(f"workers={latest.workers} is fewer than min_workers={latest.min_workers}.")
+        runtime = self._driver.runtime
+        runtime.check(latest)
+        room = runtime.capacity()
+        if room is not None and latest.workers > room:
+            raise ConfigError(
+                f"workers={latest.workers} is more than the {room} that the cluster has room for."
+            )
+        return latest
 
     def stop(self) -> None:
         """Let every worker finish the step that they agree on, and save a checkpoint. It returns at once."""
@@ -85,11 +110,8 @@ class RunHandle:
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until it ends. Raise `RunError` if it failed, or `TimeoutError` if it is still going."""
-        try:
+        with self._stopping_if_interrupted():
             ended = self._wait_for_end(math.inf if timeout is None else timeout)
-        except KeyboardInterrupt:
-            self._interrupt()
-            raise
         if not ended:
             raise TimeoutError(f"The run is still {self.status} after {timeout:g} s.")
         if error := self.error:
@@ -107,11 +129,19 @@ class RunHandle:
             if time.monotonic() >= deadline:
                 return False
 
-    def _interrupt(self) -> None:
-        """The first Ctrl-C stops the run in good order; a second aborts it."""
-        if self._driver:
-            self._driver.stop()
-            try:
-                self._wait_for_end(math.inf)
-            finally:
-                self._driver.abort()
+    @contextmanager
+    def _stopping_if_interrupted(self) -> Iterator[None]:
+        """Ctrl-C or SIGTERM stops the run in good order, before its cluster can be closed."""
+        try:
+            yield
+        except SystemExit:
+            exiting.stop_all()
+            raise
+        except KeyboardInterrupt:
+            if self._driver:
+                self._driver.stop()
+                try:
+                    self._wait_for_end(math.inf)
+                finally:  # a second Ctrl-C aborts it
+                    self._driver.abort()
+            raise

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from labkit.config.settings import Config
 from labkit.errors import ConfigError, DataError, RunError
 from labkit.record.folders import is_run_folder
 from labkit.record.loading import load_run
+from labkit.record.record import Record
 from labkit.runs.handle import RunHandle
 
 _SAME_START = 5  # seconds; a process that began further from the saved time has only reused the id
@@ -37,7 +39,21 @@ def open_run(path: str | os.PathLike[str]) -> RunHandle:
     if abandoned:
         info.status = "failed"
         info.error = RunError("The process that launched this run ended before the run did.").to_json()
+    if abandoned or (info.status in ("failed", "stopped") and not record.weights):
+        _take_weights_from_checkpoint(record)
     return RunHandle(record, config, folder)
+
+
+def _take_weights_from_checkpoint(record: Record) -> None:
+    """If they are the newest. A run that ends in good order has done this itself."""
+    try:
+        checkpoint = record.checkpoint()
+    except DataError as error:  # the rest of the run is still worth opening
+        warnings.warn(str(error), stacklevel=1)
+        return
+    if checkpoint and checkpoint.step >= record.info.weights_step:
+        record.weights = checkpoint.weights()
+        record.info.weights_step = checkpoint.step
 
 
 def check_settings_are_known(run: RunHandle, purpose: str) -> None:

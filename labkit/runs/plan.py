@@ -1,6 +1,6 @@
 """Checks a training run's settings against each other, in the caller, before anything starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,24 +8,28 @@ import psutil
 
 from labkit.compression.compressors import make_compressor
 from labkit.config.groups import ExchangeSettings, ModelSettings
-from labkit.config.settings import Config, check_batch
+from labkit.config.limits import MOST_LAYERS, check_size
+from labkit.config.settings import Config, check_batch, check_failure_settings
 from labkit.data.dataset import Dataset
 from labkit.data.sources import load_dataset
 from labkit.errors import ConfigError, check_choice
 from labkit.kvstore.registry import check_pairing, traits_of
 from labkit.nn.model import Blueprint, LayerInfo
 from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
-from labkit.optimizer import OPTIMIZERS
+from labkit.optimizer import OPTIMIZERS, SGD
 from labkit.runs.choices import choices_of
 from labkit.runs.models import blueprint_of
 from labkit.runs.profile import Profile
 from labkit.runs.resume import LIMITS, EarlierRun
 from labkit.runtime.job import LeastMemory
 from labkit.runtime.runtime import Runtime
-from labkit.training.resuming import Resumption
+from labkit.training.briefing import Briefing
+from labkit.training.wholeness import Wholeness
 
 _EPOCHS = 20
 _PROFILE_STEPS = 10
+_WRITING_SHARE = 0.05  # of the time in which a checkpoint is being written, if labkit chooses how often
+_SNAPSHOTS = 2  # that a rank keeps, if the run may restart
 _SLOT_BYTES = 4  # an optimizer's state is float32, whatever the model's dtype
 
 
@@ -35,7 +39,8 @@ class Plan:
     blueprint: Blueprint
     data: Dataset | None  # a `Profile` has none
     layers: list[LayerInfo]
-    resumption: Resumption | None
+    briefing: Briefing  # for its first group of workers
+    wholeness: Wholeness
     memory: LeastMemory
 
 
@@ -48,23 +53,29 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
     blueprint = blueprint_of(ModelSettings.within(config))
     _check_exchange(ExchangeSettings.within(config), config.dtype)
     check_choice("optimizer", config.optimizer, OPTIMIZERS)
+    check_failure_settings(config)
     runtime.check(config)
 
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, runtime)
-        data, samples = None, 0
+        data = None
         layers = blueprint.describe((), 0)
     else:
         data = _load(config)
-        samples = len(data.train)
-        check_batch(config, samples)
+        check_batch(config, len(data.train))
         layers = blueprint.describe(data.shape, len(data.classes))
-    resumption = earlier.resumption(config, layers, samples) if earlier else None
+    check_size("The number of layers with parameters", len(layers), MOST_LAYERS)
+    briefing = Briefing(passes=config.workers * config.accumulate)
+    if earlier:
+        briefing = earlier.briefing(config, layers, data)
+    if config.restarts and not config.checkpoint_every:
+        seconds = runtime.seconds_to_store(_weight_bytes(config, layers) + _optimizer_bytes(config, layers))
+        briefing = replace(briefing, checkpoint_gap=seconds / _WRITING_SHARE)
 
     memory = _least_memory(config, layers)
     if runtime.uses_callers_memory(real_weights=data is not None):
         _check_fits_here(config.workers * memory.worker + config.servers * memory.server)
-    return Plan(config, blueprint, data, layers, resumption, memory)
+    return Plan(config, blueprint, data, layers, briefing, _wholeness(config), memory)
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -117,21 +128,35 @@ def _check_profile(config: Config, profile: Profile, runtime: Runtime) -> None:
     for name in "epochs", "lr_epochs", "warmup_epochs":
         if getattr(config, name):
             raise ConfigError(f"A Profile has no dataset, so {name} means nothing; limit it with steps=.")
-    if config.checkpoint_every:
-        raise ConfigError("A Profile has no weights, so checkpoint_every would have nothing to save.")
     if profile.samples_per_second is None and not runtime.times_flops:
         raise ConfigError(
             f"On a real cluster {profile} needs samples_per_second=, as no GPU preset times it."
         )
 
 
+def _wholeness(config: Config) -> Wholeness:
+    traits = traits_of(config.kvstore)
+    has_no_memory = issubclass(OPTIMIZERS[config.optimizer], SGD) and config.momentum == 0
+    workers_have_all = traits.in_step and has_no_memory and config.dtype != "float16"
+    return Wholeness(config.servers, traits.in_step, needs_servers=not workers_have_all)
+
+
+def _weight_bytes(config: Config, layers: list[LayerInfo]) -> int:
+    return sum(layer.size for layer in layers) * np.dtype(config.dtype).itemsize
+
+
+def _optimizer_bytes(config: Config, layers: list[LayerInfo]) -> int:
+    return sum(layer.size for layer in layers) * _SLOT_BYTES * len(OPTIMIZERS[config.optimizer].slots)
+
+
 def _least_memory(config: Config, layers: list[LayerInfo]) -> LeastMemory:
     traits = traits_of(config.kvstore)
-    parameters = sum(layer.size for layer in layers)
-    replica = 2 * parameters * np.dtype(config.dtype).itemsize  # weights and gradients
-    state = _SLOT_BYTES * parameters * len(OPTIMIZERS[config.optimizer].slots)
+    copies = 1 + _SNAPSHOTS if config.restarts and traits.in_step else 1
+    gradients = _weight_bytes(config, layers)
+    replica = gradients + copies * _weight_bytes(config, layers)
+    state = copies * _optimizer_bytes(config, layers)
     if traits.has_servers:
-        return LeastMemory(worker=replica, server=(replica + state) / config.servers)
+        return LeastMemory(worker=replica, server=(2 * gradients + state) / config.servers)
     if traits.shards_state:
         return LeastMemory(worker=replica + state / config.workers, server=0)
     return LeastMemory(worker=replica + state, server=0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.validated import Count, Positive, Validated
 from labkit.errors import ConfigError, check_choice
 from labkit.nn.model import LayerInfo
@@ -49,6 +50,7 @@ class Profile(SizesOnlyBlueprint):
         elif megabytes is None or samples_per_second is None:
             raise ConfigError("A Profile needs a model's name, or both megabytes= and samples_per_second=.")
         else:
+            check_size("layers", given.layers or 1, MOST_LAYERS)
             described = equal_layers(given.layers or 1)
         if given.megabytes is not None:
             described = resized(described, given.megabytes)

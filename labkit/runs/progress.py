@@ -32,12 +32,11 @@ def progress_bar(total: int, layout: str) -> Any:
 
 def show_bar(run: Run) -> None:
     """Return when the run has ended."""
-    try:
-        with progress_bar(100, "{percentage:3.0f}%|{bar}| {elapsed} {desc}") as bar:
-            for _ in ticks(run):
-                if not bar.disable:
-                    bar.n = int(100 * summary.progress(run._record))
-                    bar.set_description_str(summary.headline(run._record))
-    except KeyboardInterrupt:
-        run._interrupt()
-        raise
+    with (
+        run._stopping_if_interrupted(),
+        progress_bar(100, "{percentage:3.0f}%|{bar}| {elapsed} {desc}") as bar,
+    ):
+        for _ in ticks(run):
+            if not bar.disable:
+                bar.n = int(100 * summary.progress(run._record))
+                bar.set_description_str(summary.headline(run._record))

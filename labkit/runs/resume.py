@@ -4,31 +4,43 @@ import os
 from typing import Any
 
 from labkit.config.catalog import LAYOUT_SETTINGS
+from labkit.config.cluster import VirtualCluster
 from labkit.config.plain import to_plain
 from labkit.config.settings import Config
+from labkit.data.dataset import Dataset
 from labkit.errors import ConfigError
 from labkit.nn.model import LayerInfo
 from labkit.runs.handle import RunHandle
 from labkit.runs.opening import check_settings_are_known, open_run
+from labkit.training.briefing import Briefing
 from labkit.training.resuming import Resumption
 
 LIMITS = ("epochs", "steps", "max_seconds")
+
+
+def run_to_resume(resume: Any) -> RunHandle:
+    if not isinstance(resume, RunHandle | str | os.PathLike):
+        raise ConfigError(f"resume={resume!r:.80} is not valid: it should be a run, or the folder of one.")
+    return resume if isinstance(resume, RunHandle) else open_run(resume)
+
+
+def cluster_of(run: RunHandle) -> VirtualCluster | None:
+    """A virtual run goes on where it was. A real cluster cannot be saved."""
+    info = run._record.info
+    return VirtualCluster._from_json(info.cluster) if info.clock == "virtual" and info.cluster else None
 
 
 class EarlierRun:
     """The run that the setting `resume` names."""
 
     def __init__(self, resume: Any):
-        if not isinstance(resume, RunHandle | str | os.PathLike):
-            raise ConfigError(
-                f"resume={resume!r:.80} is not valid: it should be a run, or the folder of one."
-            )
-        self._run = resume if isinstance(resume, RunHandle) else open_run(resume)
+        self._run = run_to_resume(resume)
         self._info = self._run._record.info
         checkpoint = self._run._record.checkpoint()
         if checkpoint is None:
             raise ConfigError(
-                f"resume: {self._run.name} has no checkpoint. Use checkpoint_every= on runs that may fail."
+                f"resume: {self._run.name} has no checkpoint. "
+                "Use restarts= or checkpoint_every= on runs that may fail."
             )
         self._checkpoint = checkpoint
         check_settings_are_known(self._run, "resume")
@@ -43,29 +55,39 @@ class EarlierRun:
         kept = {name: value for name, value in self._at_checkpoint().items() if name not in dropped}
         return kept | given | {"resume": str(self._run.path)}
 
-    def resumption(self, config: Config, layers: list[LayerInfo], samples: int) -> Resumption:
+    def briefing(self, config: Config, layers: list[LayerInfo], data: Dataset | None) -> Briefing:
         """What the new run's workers start from. It raises if they could not."""
+        old: Config = self._run.config
 
         def same(name: str) -> bool:
-            return to_plain(getattr(config, name)) == to_plain(getattr(self._run.config, name))
+            return to_plain(getattr(config, name)) == to_plain(getattr(old, name))
 
-        self._check_same_task(layers, samples)
+        self._check_same_task(layers, data.summary() if data else {"train": 0})
         resumption = Resumption(
             self._checkpoint,
-            same_layout=all(same(name) for name in LAYOUT_SETTINGS),
+            # The checkpoint itself tells how many workers there were by then.
+            same_layout=all(same(name) for name in LAYOUT_SETTINGS if name != "workers"),
             same_optimizer=same("optimizer"),
         )
         self._check_unfinished("steps", config.steps, done=self._checkpoint.step)
-        self._check_unfinished("epochs", config.epochs, done=resumption.seen / samples)
-        return resumption
+        self._check_unfinished("epochs", config.epochs, done=resumption.seen / self._info.data["train"])
+
+        passes = config.workers * config.accumulate
+        if config.global_batch_size == self._at_checkpoint()["global_batch_size"]:
+            passes = self._info.resumed.get("passes", old.workers * old.accumulate)
+        return Briefing(passes, resumption)
 
     def _at_checkpoint(self) -> dict[str, Any]:
         """The old settings, with the live changes that had been made by then."""
         settings = dict(self._run.config)
+        is_async = self._info.waits_for_others != "each step" and settings["servers"]
         for change in self._info.changes:
-            if change["step"] <= self._checkpoint.step:
+            # An async change is listed at the step of the first worker to make it, who may be far ahead.
+            if is_async or change["step"] <= self._checkpoint.step:
                 settings |= change["settings"]
-                if "batch_size" in change["settings"]:
+                if "batch" in change:
+                    settings["global_batch_size"] = change["batch"]
+                elif "batch_size" in change["settings"]:
                     passes = settings["workers"] * settings["accumulate"]
                     settings["global_batch_size"] = settings["batch_size"] * passes
         return settings
@@ -73,28 +95,36 @@ class EarlierRun:
     def _superseded_by(self, given: dict[str, Any]) -> set[str]:
         old: Config = self._run.config
         # The global batch stays and the local one goes, so that other workers carry on the same training.
-        dropped = {"name", "resume", "batch_size"}
+        dropped = {"name", "resume", "batch_size", "faults"}
         if given.get("batch_size") is not None:
             dropped.add("global_batch_size")
         if any(limit in given for limit in LIMITS):
             dropped.update(LIMITS)
-        if given.get("workers", old.workers) != old.workers:
+        workers = given.get("workers", self._at_checkpoint()["workers"])
+        if workers != old.workers:
             dropped.update(("rank_order", "stragglers"))
+        if isinstance(workers, int) and workers < (old.min_workers or 0):
+            dropped.add("min_workers")
         if not old.servers:
             dropped.add("servers")
         return dropped
 
-    def _check_same_task(self, layers: list[LayerInfo], samples: int) -> None:
-        name = self._run.name
+    def _check_same_task(self, layers: list[LayerInfo], data: dict[str, Any]) -> None:
+        name, old_data = self._run.name, self._info.data
         ours = {tensor: list(shape) for layer in layers for tensor, shape in layer.tensors.items()}
         theirs = {
             tensor: list(shape) for layer in self._info.layers for tensor, shape in layer["tensors"].items()
         }
         if ours != theirs:
             raise ConfigError(f"resume: the parameters of this model are not those of {name}'s.")
-        if samples != self._info.data["train"]:
+        if data["train"] != old_data["train"]:
             raise ConfigError(
-                f"resume: {name} had {self._info.data['train']} training samples, not {samples}."
+                f"resume: {name} had {old_data['train']} training samples, not {data['train']}."
+            )
+        if data["classes"] != old_data.get("classes", data["classes"]):
+            raise ConfigError(
+                f"resume: {name} learnt the classes {old_data['classes']!s:.100}, and this data has "
+                f"{data['classes']!s:.100}."
             )
 
     def _check_unfinished(self, unit: str, limit: int | None, done: float) -> None:

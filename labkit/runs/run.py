@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from labkit.analysis import summary
+from labkit.analysis.goodput import goodput
 from labkit.config.settings import Config
 from labkit.record.journal import save_run
 from labkit.record.trace import export_trace
@@ -34,18 +35,28 @@ class Run(RunHandle):
         return summary.throughput(self._record)
 
     @property
+    def goodput(self) -> float:
+        """The share of its time that went into steps that it kept, and not into failures or checkpoints."""
+        return goodput(self._record)
+
+    @property
     def accuracy(self) -> float:
         """The last accuracy over the whole validation set, from 0 to 1. NaN if there is none."""
         return summary.accuracy(self._record)
 
     @property
     def weights(self) -> dict[str, Any]:
-        """The final weights by name, as NumPy arrays; their mean, where replicas differ."""
+        """The final weights by name, as NumPy arrays; their mean, where replicas differ.
+
+        A run that failed or was cut off has its newest whole ones.
+        """
+        if self._driver and self._record.info.live:
+            return {}
         return {name: array.copy() for name, array in self._record.weights.items()}
 
     @property
     def steps(self) -> "pd.DataFrame":
-        """A row for each step of each worker."""
+        """A row for each step of each worker, less those that a failure undid."""
         return self._record.frame("steps")
 
     @property
@@ -78,6 +89,18 @@ class Run(RunHandle):
             for setting, value in change["settings"].items():
                 rows.append((change["step"], change["time"], setting, value))
         return pd.DataFrame(rows, columns=["step", "time", "setting", "value"])
+
+    @property
+    def failures(self) -> "pd.DataFrame":
+        """A row for each failure that it survived, with the step and the state from which it went on."""
+        import pandas as pd
+
+        rows = [
+            (each.time, each.step, each.role, each.rank, each.cause, min(each.next_steps), each.source)
+            for each in self._record.info.regroups
+            if each.cause
+        ]
+        return pd.DataFrame(rows, columns=["time", "step", "role", "rank", "cause", "went_on_at", "source"])
 
     def state_dict(self) -> dict[str, Any]:
         """The final weights and buffers as PyTorch tensors, for the module's `load_state_dict`."""

@@ -9,6 +9,7 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.deployment import Deployment
 from labkit.errors import ConfigError
 from labkit.kvstore.server import leave, serve
+from labkit.runs.attempts import Attempts
 from labkit.runs.driver import Driver, new_record
 from labkit.runs.run import Run
 from labkit.runs.runtimes import runtime_for
@@ -50,17 +51,12 @@ def run_function(
     )
     record = new_record(deployment.name or getattr(function, "__name__", "spmd"), deployment, runtime)
     results = Results()
-
-    def conclude(values: list[Any]) -> str:
-        results.extend(values)
-        return "finished"
-
-    driver = Driver(Job(deployment, program, only_on=only_on), record, runtime, conclude)
+    driver = Driver(Attempts(Job(deployment, program, only_on=only_on), results), record, runtime)
     results.run = Run(record, deployment, None, driver)
     try:
         while not driver.ended.wait(0.2):  # on Windows, Ctrl-C cannot interrupt an endless wait
             pass
-    except KeyboardInterrupt:  # a function has no step at which to stop
+    except (KeyboardInterrupt, SystemExit):  # a function has no step at which to stop
         driver.abort()
         driver.ended.wait()
         raise

@@ -16,6 +16,8 @@ from labkit.record.record import Record
 from labkit.runs.driver import Driver, new_record
 from labkit.runs.handle import RunHandle
 from labkit.runs.plan import Plan, make_plan
+from labkit.runs.recovery import Recovery
+from labkit.runs.resume import cluster_of, run_to_resume
 from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Job, pack, pack_program
 from labkit.runtime.runtime import Runtime
@@ -34,6 +36,9 @@ def start_run(
     On the virtual clock, at most `pace` steps are played in a real second. `after` is a run to stop first,
     and whose Dask workers to take over, once the settings have proved good.
     """
+    if settings.get("resume") is not None:
+        settings = settings | {"resume": run_to_resume(settings["resume"])}
+        cluster = cluster_of(settings["resume"]) if cluster is None else cluster
     runtime = runtime_for(cluster)
     plan = make_plan(settings, runtime)
     config = plan.config
@@ -46,7 +51,7 @@ def start_run(
     record = record_for(plan, name, runtime)
     journal = Journal(record, folder) if folder else None
     previous = after._driver if after else None
-    driver = Driver(job, record, runtime, partial(_conclude, record), journal, previous)
+    driver = Driver(Recovery(job, plan, record), record, runtime, journal, previous)
     return RunHandle(record, config, folder, driver)
 
 
@@ -56,7 +61,7 @@ def job_for(plan: Plan, pace: float | None = None) -> Job:
     for_workers = config.model_copy(
         update={"model": plan.blueprint, "loss": None, "dataset": None, "validation": None}
     )
-    worker = partial(loop.train, for_workers, plan.resumption)
+    worker = partial(loop.train, for_workers)
     server = partial(serve, compressor=make_compressor(config.compression))
     return Job(
         deployment=Deployment.within(config),
@@ -65,6 +70,7 @@ def job_for(plan: Plan, pace: float | None = None) -> Job:
         data_token=plan.data.token() if plan.data else "",
         pace=pace,
         memory=plan.memory,
+        worth_rescuing=plan.wholeness.worth_rescuing,
     )
 
 
@@ -75,11 +81,10 @@ def record_for(plan: Plan, name: str, runtime: Runtime) -> Record:
     info.layers = [to_plain(dataclasses.asdict(layer)) for layer in plan.layers]  # sizes may be NumPy's
     if plan.data:
         info.data = plan.data.summary()
-    if plan.resumption:
-        info.resumed = {"step": plan.resumption.checkpoint.step, "seen": plan.resumption.seen}
+    if resumption := plan.briefing.resumption:
+        info.resumed = {
+            "step": resumption.checkpoint.step,
+            "seen": resumption.seen,
+            "passes": plan.briefing.passes,
+        }
     return record
-
-
-def _conclude(record: Record, results: list[loop.Result]) -> str:
-    record.weights = results[0].weights
-    return "stopped" if any(result.stopped for result in results) else "finished"

@@ -1,8 +1,9 @@
 """What an execution tells its caller."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from labkit.record.checkpoint import Label, Piece
 from labkit.record.events import EventBatch
 
 
@@ -49,10 +50,26 @@ class Horizon:
 
 
 @dataclass(frozen=True)
+class Rescued:
+    """What the surviving ranks of a job that was cut off had in memory."""
+
+    labels: list[Label] = field(default_factory=list)  # of all of it
+    pieces: list[Piece] = field(default_factory=list)  # those that the job found worth rescuing
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The ranks have stopped, for whatever reason. The next attempt's clock runs on from this `time`."""
+
+    time: float
+    rescued: Rescued
+
+
+@dataclass(frozen=True)
 class Finished:
     """Every rank has returned. It is the last event."""
 
     results: list[Any]  # the workers', by rank
 
 
-Event = Waiting | Placed | Connected | Started | Recorded | Horizon | Finished
+Event = Waiting | Placed | Connected | Started | Recorded | Horizon | Ended | Finished

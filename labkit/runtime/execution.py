@@ -16,8 +16,8 @@ Ticks = Generator[None, None, _Result]  # a long task, which yields at least onc
 class Execution(ABC):
     """One thread calls `poll` until it gives `Finished` or raises, and then, or sooner, calls `stop`.
 
-    An execution has no thread of its own: it starts, and gets on, only within `poll`. It keeps nothing
-    between attempts, so a job is run again by starting another.
+    An execution has no thread of its own: it starts, and gets on, only within `poll`. A job is run again
+    by starting another.
     """
 
     def __init__(self) -> None:

@@ -1,12 +1,14 @@
 """How both runtimes start their helper processes, and what a helper does first."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import Any, BinaryIO
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _STD_INPUT_HANDLE, _STD_OUTPUT_HANDLE = -10, -11  # Windows' numbers for them
+HELPERS_OWN_VARIABLES = (*_THREAD_LIMITS, "PYTHONPATH", "PYTHONIOENCODING")
 
 
 def helper_command(module: str) -> list[str]:
@@ -16,7 +18,7 @@ def helper_command(module: str) -> list[str]:
 def helper_options() -> dict[str, Any]:
     """Arguments for `Popen`: pipes, one BLAS thread, the caller's imports, and none of its Ctrl-C."""
     environment = os.environ | dict.fromkeys(_THREAD_LIMITS, "1")
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, _import_path()))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, import_path()))
     environment["PYTHONIOENCODING"] = "utf-8"  # as the caller reads the log; Windows would use a code page
     options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
     if sys.platform == "win32":
@@ -24,11 +26,18 @@ def helper_options() -> dict[str, Any]:
     return options | {"start_new_session": True}
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     """The caller's, with its script's folder last. In a notebook, the first entry may be $PYTHONPATH's."""
     first, *others = sys.path
     asked_for = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    return sys.path if first in map(os.path.abspath, asked_for) else [*others, first]
+    return list(sys.path) if first in map(os.path.abspath, asked_for) else [*others, first]
+
+
+def outlast_sigterm() -> None:
+    """In a helper, and for its children. Slurm signals every process of a job, and the caller needs them
+    for a last checkpoint. They end with the caller anyway.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def take_pipes() -> tuple[BinaryIO, BinaryIO]:

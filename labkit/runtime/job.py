@@ -1,13 +1,16 @@
 """What a runtime is given."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from labkit.comm.comm import Comm
 from labkit.config.deployment import Deployment
+from labkit.config.fault import Fault
 from labkit.errors import ConfigError
+from labkit.record.checkpoint import Label
 from labkit.runtime.pickling import pickle_with_users_code
+from labkit.runtime.surroundings import Surroundings
 
 
 class LeastMemory(NamedTuple):
@@ -26,6 +29,25 @@ class Job:
     pace: float | None = None  # on the virtual clock, the most steps to play in a real second
     memory: LeastMemory = field(default_factory=LeastMemory)
     only_on: tuple[str, ...] = ()  # the Dask workers to choose from, if not all
+    surroundings: Surroundings = field(default_factory=Surroundings.of_caller)
+
+    # These concern one attempt of several.
+    briefing: bytes | None = None  # pickled; its contents are left in every worker's context
+    faults: tuple[Fault, ...] = ()
+    min_workers: int | None = None  # if there is no room for all
+    may_restart: bool = False  # if it fails
+    # Given what the ranks hold when it is cut off, and the number of workers: what to bring to the caller.
+    worth_rescuing: Callable[[Collection[Label], int], list[Label]] | None = None
+
+    @property
+    def fewest(self) -> int:
+        return self.min_workers or self.deployment.workers
+
+    def on_workers(self, workers: int) -> "Job":
+        if workers == self.deployment.workers:
+            return self
+        deployment = self.deployment.model_copy(update={"workers": workers, "rank_order": None})
+        return replace(self, deployment=deployment)
 
 
 def pack_program(worker: Callable[[Comm, Any], Any], server: Callable[[Comm], None]) -> bytes:

@@ -3,7 +3,7 @@
 import io
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -47,16 +47,24 @@ def _users_modules() -> list[ModuleType]:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     script_folder = Path(script).absolute().parent if script else Path.cwd()
     users_folders = (str(Path.cwd()), str(script_folder))
+    return [
+        module
+        for module in uninstalled_modules(sys.modules)
+        if str(module.__file__).startswith(users_folders)
+    ]
+
+
+def uninstalled_modules(names: Iterable[str]) -> list[ModuleType]:
+    """Of the imported modules with these names, those that are the user's own source files."""
     standard_library = (str(Path(sys.base_prefix, "lib")), str(Path(sys.base_prefix, "Lib")))
     found = []
-    for name, module in list(sys.modules.items()):
+    for name in list(names):
+        module = sys.modules.get(name)
         if type(module) is not ModuleType:  # a lazy module would load itself if it were looked at
             continue
         file = vars(module).get("__file__") or ""
-        if not (file.startswith(users_folders) and file.endswith(".py")):
-            continue
         installed = file.startswith(standard_library) or "-packages" in file  # as in a venv in that folder
         alias = module.__name__ != name
-        if not (installed or alias or name.split(".")[0] == "labkit"):
+        if file.endswith(".py") and not (installed or alias or name.split(".")[0] == "labkit"):
             found.append(module)
     return found

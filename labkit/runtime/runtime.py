@@ -9,6 +9,8 @@ from labkit.runtime.job import Job
 
 
 class Runtime(ABC):
+    """Each run has its own, which remembers the time and the lost machines from one attempt to the next."""
+
     clock: str  # "measured" or "virtual"
     times_flops: bool  # it can tell how long work takes from its FLOPs alone
 
@@ -31,9 +33,16 @@ class Runtime(ABC):
         """How many workers the cluster has room for now, or None if it grows to fit each run."""
 
     @abstractmethod
+    def seconds_to_store(self, nbytes: float) -> float:
+        """About how long a checkpoint of this size takes to write."""
+
+    @abstractmethod
     def warm_up(self, ranks: int) -> None:
         """Get ready for a run in the background, so that its launch is quick."""
 
     @abstractmethod
     def start(self, job: Job) -> Execution:
         """An attempt to run the job's program on each of its ranks. It returns at once."""
+
+    def close(self) -> None:  # noqa: B027 (not every runtime holds anything)
+        """No attempt will follow."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from labkit.config.cluster import VirtualCluster
-from labkit.config.plain import to_plain
+from labkit.config.plain import is_plain, to_plain
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, DataError, RunError, check_choice
 from labkit.plots.sweeps import accuracy_figure, scaling_figure
@@ -48,12 +49,13 @@ def sweep(
 
     # Whole grids follow one another, so that a machine's slow spell does not fall on one cell's repeats.
     jobs = list(itertools.product(range(repeats), cells))
+    labels = {name: _labels([cell[name] for cell in cells]) for name in grid}
     rows = []
     refusals = []  # the errors of cells that could not even start
     with progress_bar(len(jobs), "{n_fmt}/{total_fmt}|{bar}| {elapsed}<{remaining} {desc}") as bar:
         try:
             for repeat, cell in jobs:
-                shown = {name: _shown(value) for name, value in cell.items()}
+                shown = {name: labels[name][id(value)] for name, value in cell.items()}
                 bar.set_description_str(_name(shown))
                 cell_settings = {"name": _name(shown)[:_LONGEST_NAME]} | settings | cell
                 try:
@@ -176,6 +178,20 @@ def _series_names(table: pd.DataFrame) -> Any:
     if not varied:
         return (table["scaling"] + " scaling").to_numpy()
     return pd.Series([_name(row) for row in table[varied].to_dict("records")]).to_numpy()
+
+
+def _labels(values: list[Any]) -> dict[int, Any]:
+    """How to show each of one setting's values, by its `id`. Objects that would look alike are numbered."""
+    distinct = {id(value): value for value in values}
+    labels = {key: _shown(value) for key, value in distinct.items()}
+    alike = defaultdict(list)
+    for key, value in distinct.items():
+        if not is_plain(value):
+            alike[labels[key]].append(key)
+    for label, keys in alike.items():
+        if len(keys) > 1:
+            labels |= {key: f"{label} #{number}" for number, key in enumerate(keys, start=1)}
+    return labels
 
 
 def _shown(value: Any) -> Any:

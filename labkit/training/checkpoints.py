@@ -1,22 +1,18 @@
-"""A worker's state as its piece of a checkpoint. `resuming` is the way back.
+"""A worker's state as pieces, to keep in memory or to write. `assembly` joins every rank's pieces.
 
-Weights, optimizer state and residuals are saved by parameter name, so they outlive a change of buckets,
-servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
 Nothing random needs saving: shuffles and dropout follow from the seed and the step.
 """
 
 from typing import Any
 
-import numpy as np
-
-from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
-from labkit.device import Array, to_host
-from labkit.kvstore.update import slots_of
+from labkit.comm.saving import StateSaver
+from labkit.config.settings import Config
+from labkit.device import Array
 from labkit.nn.model import Model
-from labkit.record.checkpoint import Piece
-from labkit.training.buckets import Bucket
+from labkit.record.checkpoint import ANYONE, Label, Part, Piece
 from labkit.training.exchange import GradientExchange
+from labkit.training.neighbour import swap_with_neighbours
 from labkit.training.plain_state import flatten
 from labkit.training.precision import LossScale
 from labkit.training.progress import Progress
@@ -24,76 +20,92 @@ from labkit.training.progress import Progress
 
 class Checkpointer:
     def __init__(
-        self, comm: Comm, model: Model, exchange: GradientExchange, progress: Progress, loss_scale: LossScale
+        self,
+        comm: Comm,
+        config: Config,
+        model: Model,
+        exchange: GradientExchange,
+        progress: Progress,
+        loss_scale: LossScale,
     ):
-        self._comm = comm
+        self._comm = comm.group(range(comm.size), "snapshots")
+        self._saver = StateSaver(comm)
         self._model = model
+        self._exchange = exchange
         self._store = exchange.store
-        self._buckets = exchange.buckets
         self._progress = progress
         self._loss_scale = loss_scale
+        self._takes_snapshots = config.restarts > 0
+        self._frozen = model.frozen()
+        self._layout = {
+            "buckets": {bucket.key: bucket.part.start for bucket in exchange.buckets},
+            "exported": model.export_sources(),
+        }
+        # Whether workers may all have the same state, and whether that is certain without asking them.
+        self._may_be_alike = self._store.identical and not self._store.traits.shards_state
+        has_extras = model.buffers or config.compression or not isinstance(config.kvstore, str)
+        self._are_alike = self._may_be_alike and not has_extras
 
-    def save(self) -> None:
-        """Every worker calls it, once its exchanges are done. The caller's process writes the file."""
-        contents = _Contents(self._model)
-        with self._comm.work("checkpoint"):
-            for bucket in self._buckets:
-                self._add_shared_state(contents, bucket)
-                self._add_own_state(contents, bucket)
-            tensors = contents.tensors()
-        progress = self._progress
-        scale = self._loss_scale
-        info = {
-            "t": contents.updates,
-            "own": contents.own,
+    def save(self, checkpoint: bool, final: bool = False) -> None:
+        """Between two steps: take a snapshot if the run may restart, and write a `checkpoint` if asked."""
+        if not (checkpoint or self._takes_snapshots):
+            return
+        self._exchange.complete()
+        self._store.save_on_servers(self._progress.step, self._takes_snapshots, checkpoint)
+        own, replica = self._pieces(final)
+        if self._takes_snapshots:
+            own, replica = self._snapshot(own, replica)
+        replica.arrays |= {Part(f"frozen/{name}"): values for name, values in self._frozen.items()}
+        if checkpoint:
+            pieces = [own, replica] if self._comm.rank == 0 else [own]
+            self._saver.checkpoint(pieces, are_copies=self._takes_snapshots)
+
+    def _snapshot(self, own: Piece, replica: Piece) -> list[Piece]:
+        snapshot = self._saver.snapshot([own, replica])
+        if self._may_be_alike and not self._are_alike and self._comm.size > 1:
+            snapshot += swap_with_neighbours(self._comm, snapshot[0])
+        return snapshot[:2]
+
+    def _pieces(self, final: bool) -> tuple[Piece, Piece]:
+        """What only this worker has, and what all have alike. Their arrays are the live ones."""
+        step, rank = self._progress.step, self._comm.rank
+        own = Piece(Label(step, "own", ANYONE if self._are_alike else rank, rank), self._place())
+        own.info["final"] = final
+        replica = Piece(Label(step, "replica", ANYONE, rank), self._layout)
+
+        traits = self._store.traits
+        has_weights = own if traits.local else replica
+        has_optimizer = own if traits.local or traits.shards_state else replica
+        others: dict[str, Array] = {}  # the arrays in a strategy's or a compressor's state
+        for bucket in self._exchange.buckets:
+            key = bucket.key
+            if traits.in_step:  # else the servers have newer ones
+                has_weights.arrays[Part("weights", key)] = bucket.weights
+
+            held = self._store.held_state(key)
+            own.info["t"][key] = held.updates
+            for slot, values in held.slots.items():
+                has_optimizer.arrays[Part(f"optimizer/{slot}", key, held.start)] = values
+
+            residual, rest = self._store.own_state(key)
+            if residual is not None:
+                own.arrays[Part("residual", key)] = residual
+            own.info["own"][key] = flatten(rest, others)
+            own.info["private"] |= residual is not None or bool(rest)
+
+        own.arrays |= {Part(name): values for name, values in others.items()}
+        own.arrays |= {Part(f"buffers/{name}"): values for name, values in self._model.buffers.items()}
+        return own, replica
+
+    def _place(self) -> dict[str, Any]:
+        progress, scale = self._progress, self._loss_scale
+        return {
+            "step": progress.step,
             "seen": progress.sampler.seen,
             "epoch": progress.epoch,
             "losses": list(progress.losses),
             "loss_scale": [scale.value, scale.steps_unchanged] if scale.active else None,
+            "t": {},  # by bucket, the optimizer's updates so far
+            "own": {},  # by bucket, as from `flatten`
+            "private": False,  # whether a strategy or a compressor keeps anything
         }
-        piece = Piece(self._comm.rank, progress.step, self._store.traits.in_step, info, tensors)
-        context_of(self._comm).recorder.pieces.append(piece)
-
-    def _add_shared_state(self, contents: "_Contents", bucket: Bucket) -> None:
-        """The weights and the optimizer's state. Unless replicas differ, rank 0's copy will do."""
-        traits = self._store.traits
-        if not (traits.local or self._comm.rank == 0):
-            if traits.shards_state:
-                self._store.optimizer_state(bucket.key)  # which hands rank 0 our chunk
-            return
-        state = self._store.optimizer_state(bucket.key)
-        contents.add("weights", bucket, bucket.weights)
-        contents.updates[bucket.key] = state.get("t", 0)
-        for slot, values in slots_of(state).items():
-            contents.add(f"optimizer/{slot}", bucket, values)
-
-    def _add_own_state(self, contents: "_Contents", bucket: Bucket) -> None:
-        own = self._store.own_state(bucket.key)
-        if own.residual is not None:
-            contents.add("residual", bucket, own.residual)
-        contents.own[bucket.key] = flatten(own.rest, contents.own_tensors)
-
-
-class _Contents:
-    """A piece, as it is gathered bucket by bucket."""
-
-    def __init__(self, model: Model):
-        self.updates: dict[str, int] = {}  # by bucket
-        self.own: dict[str, Any] = {}  # by bucket, as from `flatten`
-        self.own_tensors: dict[str, Array] = {}
-        self._model = model
-        self._flats: dict[str, Array] = {}  # by kind, each laid out like the weights
-
-    def add(self, kind: str, bucket: Bucket, values: Array) -> None:
-        if kind not in self._flats:
-            self._flats[kind] = np.zeros(self._model.weights.size, values.dtype)
-        self._flats[kind][bucket.part] = to_host(values)
-
-    def tensors(self) -> dict[str, Array]:
-        tensors = dict(self.own_tensors)
-        for name, buffer in self._model.buffers.items():
-            tensors[f"buffers/{name}"] = to_host(buffer)
-        for kind, flat in self._flats.items():
-            for name, values in self._model.named(flat).items():
-                tensors[f"{kind}/{name}"] = values
-        return tensors

@@ -88,6 +88,11 @@ class GradientExchange:
                 outcome = handle.wait()
         self._outcome.include(outcome)
 
+    def complete_if_back(self) -> None:
+        """Without `priority`, all buckets are back by the end of their step."""
+        if not self._travelling:
+            self.complete()
+
     def complete(self) -> None:
         """Wait for whatever is still under way of the last step."""
         step = self._incomplete

@@ -14,13 +14,14 @@ from labkit.device import to_host
 from labkit.kvstore.server import leave
 from labkit.kvstore.store import Outcome
 from labkit.nn.model import Model
+from labkit.training.briefing import Briefing
 from labkit.training.checkpoints import Checkpointer
-from labkit.training.divergence import check_weights, is_finite
+from labkit.training.divergence import check_weights
 from labkit.training.exchange import GradientExchange, as_one_bucket
 from labkit.training.feed import Feed
+from labkit.training.newest_weights import NewestWeights
 from labkit.training.passes import Passes
 from labkit.training.progress import Progress, Step
-from labkit.training.resuming import Resumption
 from labkit.training.steering import Steering
 from labkit.training.step_log import StepLog
 from labkit.training.updates import UpdatePlanner
@@ -29,14 +30,15 @@ from labkit.training.validation import validate
 
 @dataclass
 class Result:
-    stopped: bool
+    ended_by: str | None  # as in `Steering`; None if it reached its limit
     weights: dict[str, Any]  # from rank 0 only
 
 
-def train(config: Config, resumption: Resumption | None, comm: Comm, data: Dataset | None) -> Result:
+def train(config: Config, comm: Comm, data: Dataset | None) -> Result:
     """What every worker runs. `config.model` is a `Blueprint`. A `Profile` has no `data`."""
     with np.errstate(all="ignore"):  # rather than warn of a NaN, the loop says where it is
-        result = Worker(comm, config, data, resumption).run()
+        worker = Worker(comm, config.on_workers(comm.size), data, _take_briefing(comm))
+        result = worker.run()
     leave(comm)
     return result
 
@@ -51,22 +53,24 @@ class Worker:
 
     def run(self) -> Result:
         self.comm.barrier()
+        self.newest_weights.update(self.progress.step)
         while self._goes_on():
+            self.checkpointer.save(checkpoint=self.steering.checkpoint_is_due)
             if self.progress.has_crossed_epoch():
                 self._end_epoch(replicas_agree=self.exchange.store.identical)
                 self.progress.epoch += 1
             step = self.progress.begin_step(self.config)
             self.train_step(step)
             self.progress.end_step(step)
-            if self.progress.checkpoint_is_due(self.config):
-                self._save_checkpoint()
+            self.exchange.complete_if_back()
         return self._finish()
 
-    def __init__(self, comm: Comm, config: Config, data: Dataset | None, resumption: Resumption | None):
+    def __init__(self, comm: Comm, config: Config, data: Dataset | None, briefing: Briefing):
+        resumption = briefing.resumption and briefing.resumption.for_group(comm.size)
         self.comm = comm
         self.data = data
         self.model = _build_model(comm, config, data)
-        if resumption:
+        if resumption and data:
             resumption.restore_weights(self.model)
 
         settings = ExchangeSettings.within(config)
@@ -75,17 +79,20 @@ class Worker:
         self.exchange = GradientExchange(comm, self.model, settings, when_complete=self._complete_step)
         store = self.exchange.store
 
-        self.progress = Progress(comm, data, config.seed)
+        self.progress = Progress(comm, data, config.seed, briefing.passes)
         self.feed = Feed(comm, data, self.model.weights, self.progress.sampler)
         self.passes = Passes(comm, self.model, self.exchange, config.seed, settings.overlap)
         self.updates = UpdatePlanner(config.dtype, store.traits, settings)
-        self.steering = Steering(comm, config, store.traits.in_step)
         self.log = StepLog(comm, self.model, store, has_weights=data is not None)
+        self.newest_weights = NewestWeights(comm, self.model, has_weights=data is not None)
         loss_scale = self.updates.loss_scale
-        self.checkpointer = Checkpointer(comm, self.model, self.exchange, self.progress, loss_scale)
+        self.checkpointer = Checkpointer(comm, config, self.model, self.exchange, self.progress, loss_scale)
         if resumption:
-            resumption.restore_store(self.model, store, self.exchange.buckets)
+            if data:
+                resumption.restore_store(self.model, store, self.exchange.buckets)
+            resumption.restore_leads(store, self.exchange.buckets)
             resumption.restore_progress(comm, self.progress, loss_scale)
+        self.steering = Steering(comm, config, store.traits.in_step, briefing, self.progress.step)
 
     @property
     def config(self) -> Config:
@@ -103,6 +110,7 @@ class Worker:
         self.log.add(step, outcome)
         self.updates.loss_scale.adjust(outcome.overflowed, self.model, step.number)
         self.log.note_loss_scale(self.updates.loss_scale)
+        self.newest_weights.update(step.number + 1)
 
     def _end_epoch(self, replicas_agree: bool) -> None:
         self.exchange.complete()
@@ -111,27 +119,40 @@ class Worker:
             held_out, epoch = self.data.validation, self.progress.epoch
             validate(self.comm, self.model, held_out, self.config.top_k, epoch, losses, replicas_agree)
 
-    def _save_checkpoint(self) -> None:
-        self.exchange.complete()
-        if self.data and is_finite(self.model.weights):  # a run that has diverged keeps its last good one
-            self.checkpointer.save()
+    def _save_checkpoint(self, resizing: bool) -> None:
+        """The last one. A `Profile` has a use for it only if another group takes over."""
+        if self.data or resizing:
+            self.checkpointer.save(checkpoint=True, final=True)
 
     def _finish(self) -> Result:
         self.steering.close()
         self.exchange.complete()
+        resizing = self.steering.ended_by == "resize"
         if self.exchange.store.traits.in_step:
-            self._save_checkpoint()  # before replicas are averaged, as a run that went on would have them
+            self._save_checkpoint(
+                resizing
+            )  # before replicas are averaged, as a run that went on would have them
             self.exchange.agree_on_weights()
         else:
             self.exchange.agree_on_weights()  # only now do the servers have every worker's last push
-            self._save_checkpoint()
+            resizing = self.steering.any_worker_resizes()
+            self._save_checkpoint(resizing)
         check_weights(self.model, self.progress.step - 1)
+        if resizing:
+            return Result("resize", weights={})
         self._end_epoch(replicas_agree=True)
 
         weights = {}
         if self.data and self.comm.rank == 0:
             weights = {name: to_host(values) for name, values in self.model.export()}
-        return Result(stopped=self.steering.ended_by == "stop", weights=weights)
+        return Result(self.steering.ended_by, weights)
+
+
+def _take_briefing(comm: Comm) -> Briefing:
+    """It may hold a whole checkpoint, which is not to stay in memory."""
+    context = context_of(comm)
+    briefing, context.briefing = context.briefing, None
+    return briefing
 
 
 def _build_model(comm: Comm, config: Config, data: Dataset | None) -> Model:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
 from labkit.config.groups import DurationSettings
@@ -18,6 +19,7 @@ class Step:
     epoch: int
     config: Config  # as it stands at this step
     share: Share  # this worker's part of the global batch
+    seen: int  # samples of all workers, once it is done
     learning_rate: float
     start: float
     end: float = 0.0
@@ -28,27 +30,36 @@ class Step:
         return len(self.share.rows)
 
 
+class Place(NamedTuple):
+    """Where a worker stands, between two steps."""
+
+    step: int = 0  # the next to be taken
+    seen: int = 0
+    epoch: int = 0  # that of the last step
+
+
 class Losses(NamedTuple):
     total: float = 0.0
     samples: float = 0.0
 
 
 class Progress:
-    def __init__(self, comm: Comm, data: Dataset | None, seed: int):
+    def __init__(self, comm: Comm, data: Dataset | None, seed: int, passes: int):
         self.step = 0  # the next to be taken
         self.epoch = 0
         self.losses = Losses()  # of this epoch
         self.sampler = Sampler(len(data.train) if data else None, seed)
         self._comm = comm
+        self._passes = passes  # for `lr_scaling`
 
     def begin_step(self, config: Config) -> Step:
         current_lane().step = self.step  # which labels the spans from here on
+        context_of(self._comm).fail_if_due(self.step)
         start = self._comm.time()
         epochs_before = self.sampler.epochs
         share = self.sampler.take(config.global_batch_size, self._comm.rank, self._comm.size)
-        passes = config.workers * config.accumulate
-        rate = learning_rate(config, passes, epochs_before, self.sampler.epochs)
-        return Step(self.step, self.epoch, config, share, rate, start)
+        rate = learning_rate(config, self._passes, epochs_before, self.sampler.epochs)
+        return Step(self.step, self.epoch, config, share, self.sampler.seen, rate, start)
 
     def end_step(self, step: Step) -> None:
         step.end = self._comm.time()
@@ -68,6 +79,3 @@ class Progress:
         if limits.steps is not None and self.step >= limits.steps:
             return True
         return limits.epochs is not None and self.sampler.epochs >= limits.epochs
-
-    def checkpoint_is_due(self, limits: DurationSettings) -> bool:
-        return limits.checkpoint_every is not None and self.step % limits.checkpoint_every == 0

@@ -1,6 +1,7 @@
 """Putting a worker back into the state of a checkpoint, which may be from other workers or another store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from labkit.record.checkpoint import Checkpoint
 from labkit.training.buckets import Bucket
 from labkit.training.plain_state import unflatten
 from labkit.training.precision import LossScale
-from labkit.training.progress import Losses, Progress
+from labkit.training.progress import Losses, Place, Progress
 
 
 @dataclass
@@ -23,11 +24,34 @@ class Resumption:
     checkpoint: Checkpoint
     same_layout: bool
     same_optimizer: bool  # else its state starts afresh
+    # Within one run, async workers repeat no sample. Else all go back to the slowest one's place.
+    same_run: bool = False
+    earlier_groups: list[list[int]] = field(default_factory=list)  # as in `Sampler`
+
+    def for_group(self, workers: int) -> "Resumption":
+        """How a group of this size takes over."""
+        if workers == len(self.checkpoint.info):
+            return self
+        groups = self.earlier_groups
+        if self.same_run:
+            groups = [*groups, [info["seen"] for info in self.checkpoint.info]]
+        still_ahead = [group for group in groups if max(group) > self.seen]
+        return replace(self, same_layout=False, same_run=False, earlier_groups=still_ahead)
+
+    def places(self, workers: int) -> list[Place]:
+        """Where each worker goes on."""
+        if self.same_run:
+            return [Place(info["step"], info["seen"], info["epoch"]) for info in self.checkpoint.info]
+        return [Place(self.checkpoint.step, self.seen, self._slowest["epoch"])] * workers
+
+    @property
+    def _slowest(self) -> dict[str, Any]:
+        return min(self.checkpoint.info, key=lambda info: info["seen"])
 
     @property
     def seen(self) -> int:
-        """Samples so far. Async workers, which were at different steps, all go back to the slowest's."""
-        return min(info["seen"] for info in self.checkpoint.info)
+        """Samples so far, on the slowest worker."""
+        return self._slowest["seen"]
 
     def restore_weights(self, model: Model) -> None:
         """Before the store begins, and gives every worker rank 0's."""
@@ -49,16 +73,20 @@ class Resumption:
             owed = None if residual is None else beside(model.weights, residual[bucket.part])
             store.restore_own_state(bucket.key, OwnState(owed, self._own_state(model, bucket, rank)))
 
+    def restore_leads(self, store: Store, buckets: list[Bucket]) -> None:
+        leads = [place.step - self.checkpoint.step for place in self.places(store.comm.size)]
+        if any(leads):
+            for bucket in buckets:
+                store.restore_leads(bucket.key, leads)
+
     def restore_progress(self, comm: Comm, progress: Progress, loss_scale: LossScale) -> None:
-        slowest = min(self.checkpoint.info, key=lambda info: info["seen"])
-        progress.step = self.checkpoint.step
-        progress.epoch = slowest["epoch"]
-        progress.sampler.seen = self.seen
+        progress.step, progress.sampler.seen, progress.epoch = self.places(comm.size)[comm.rank]
+        progress.sampler.earlier_groups = self.earlier_groups
         # The epoch's losses so far are dealt out, so that each old worker's count once.
         losses = np.array([info["losses"] for info in self.checkpoint.info])
         progress.losses = Losses(*losses[comm.rank :: comm.size].sum(axis=0).tolist())
-        if loss_scale.active and slowest["loss_scale"]:
-            loss_scale.value, loss_scale.steps_unchanged = slowest["loss_scale"]
+        if loss_scale.active and self._slowest["loss_scale"]:
+            loss_scale.value, loss_scale.steps_unchanged = self._slowest["loss_scale"]
 
     def _restore_buffers(self, model: Model, rank: int) -> None:
         old_ranks = range(len(self.checkpoint.info))
@@ -87,15 +115,15 @@ class Resumption:
     def _residuals(self, model: Model, store: Store) -> dict[int, Array]:
         """What compression has yet to send, by rank. In a new layout, all who push get an equal share."""
         residuals = self._by_rank(model, "residual")
-        if self.same_layout or not residuals:
+        if not residuals or (self.same_layout and residuals.keys() <= set(store.pushers)):
             return residuals
         share = sum(residuals.values()) / len(store.pushers)
         return dict.fromkeys(store.pushers, share)
 
     def _own_state(self, model: Model, bucket: Bucket, rank: int) -> dict[str, Array]:
-        if not self.same_layout:
+        saved = self.checkpoint.info[rank]["own"].get(bucket.key) if self.same_layout else None
+        if saved is None:
             return {}
-        saved = self.checkpoint.info[rank]["own"][bucket.key]
         return unflatten(saved, self.checkpoint.under(f"{rank}/"), model.weights)
 
     def _by_rank(self, model: Model, kind: str) -> dict[int, Array]:

@@ -9,12 +9,17 @@ Workers that do not go in step just make a change when they hear of it.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from labkit.comm.channel import NOTHING, context_of
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
 from labkit.config.settings import Config
+from labkit.config.straggler import Straggler
+from labkit.training.briefing import Briefing
 
-Change = dict[str, Any]  # an id, and the settings to change; "stop" and "time_up" end the run
+Change = dict[str, Any]  # an id, and the settings to change; or "stop", "time_up" or "checkpoint"
+_FEWEST_STEPS = 25  # between checkpoints that go by time
 
 
 class _Agreed(NamedTuple):
@@ -23,20 +28,27 @@ class _Agreed(NamedTuple):
 
 
 class Steering:
-    def __init__(self, comm: Comm, config: Config, in_step: bool):
+    def __init__(self, comm: Comm, config: Config, in_step: bool, briefing: Briefing, first_step: int):
         self.config = config
-        self.ended_by: str | None = None
+        self.ended_by: str | None = None  # "stop", "time_up" or "resize"
+        self.checkpoint_is_due = False
         self._comm = comm.group(range(comm.size), "steering")
         self._in_step = in_step
-        self._begun = -1
-        self._agreed: list[_Agreed] = []
+        self._begun = first_step - 1
+        self._first_step = first_step
+        self._checkpoint_gap = briefing.checkpoint_gap
+        self._last_checkpoint = first_step, comm.time()
+        # A group that takes steps again makes each change where the last one did.
+        self._agreed = [_Agreed(change["step"] if in_step else 0, change) for change in briefing.changes]
         self._announcement: Handle | None = None
         self._said_time_up = False
         if in_step and comm.rank != 0:
             self._comm.spawn(self._answer)
 
     def begin(self, step: int) -> None:
-        """Bring `config` and `ended_by` up to date for this step."""
+        """Bring `config`, `ended_by` and `checkpoint_is_due` up to date for this step."""
+        every = self.config.checkpoint_every
+        self.checkpoint_is_due = every is not None and step % every == 0 and step > self._first_step
         self._begun = step
         if not self._in_step:
             self._agree(step, self._asked_for())
@@ -45,12 +57,20 @@ class Steering:
                 self._announce(changes)
         elif self._announcement:
             self._announcement.wait()
-        while self._agreed and self._agreed[0].step <= step:
-            self._make(self._agreed.pop(0).change, step)
+        for agreed in self._agreed.copy():  # the lane may add to it meanwhile
+            if agreed.step <= step:
+                self._agreed.remove(agreed)
+                self._make(agreed.change, step)
 
     def close(self) -> None:
         if self._in_step and self._comm.rank == 0:
             self._tell_all("close")
+
+    def any_worker_resizes(self) -> bool:
+        """All async workers call it at their end. One that had finished its share has heard of no change."""
+        count = np.array([self.ended_by == "resize"], "int32")
+        self._comm.allreduce(count)
+        return bool(count[0])
 
     def _asked_for(self) -> list[Change]:
         changes = self._comm.control()
@@ -58,6 +78,11 @@ class Steering:
         if limit is not None and self._comm.time() >= limit and not self._said_time_up:
             self._said_time_up = True
             changes.append({"time_up": True})
+        if self._checkpoint_gap is not None:
+            step, time = self._last_checkpoint
+            if self._begun - step >= _FEWEST_STEPS and self._comm.time() - time >= self._checkpoint_gap:
+                self._last_checkpoint = self._begun, self._comm.time()
+                changes.append({"checkpoint": True})
         return changes
 
     def _announce(self, changes: list[Change]) -> None:
@@ -68,7 +93,10 @@ class Steering:
         self._agree(step, changes)
 
     def _agree(self, step: int, changes: list[Change]) -> None:
-        self._agreed.extend([_Agreed(step, change) for change in changes])
+        for change in changes:
+            # Or a change that is still to be made again would undo this newer one.
+            waits = [agreed.step for agreed in self._agreed.copy()] if "settings" in change else []
+            self._agreed.append(_Agreed(max([step, *waits]), change))
 
     def _tell_all(self, news: Any) -> None:
         for rank in range(1, self._comm.size):
@@ -88,10 +116,27 @@ class Steering:
         self._comm.spawn(self._answer)
 
     def _make(self, change: Change, step: int) -> None:
-        if change.get("stop") or change.get("time_up"):
-            self.ended_by = self.ended_by or ("stop" if change.get("stop") else "time_up")
-            return
-        self.config = self.config.changed(**change["settings"])
-        context = context_of(self._comm)
-        context.slow_down(self.config.stragglers)
-        context.recorder.changes.append(change | {"step": step, "time": self._comm.time()})
+        if change.get("checkpoint"):
+            self.checkpoint_is_due = True
+        elif change.get("stop"):
+            self._end("stop")
+        elif change.get("time_up"):
+            self._end("time_up")
+        else:
+            self._change_settings(dict(change["settings"]))
+            made = {"step": step, "time": self._comm.time(), "batch": self.config.global_batch_size}
+            context_of(self._comm).recorder.changes.append(change | made)
+
+    def _change_settings(self, settings: dict[str, Any]) -> None:
+        if settings.pop("workers", self._comm.size) != self._comm.size:
+            self._end("resize")  # and the caller starts a group of the new size
+        if "stragglers" in settings:
+            context_of(self._comm).slow_down([Straggler(**each) for each in settings.pop("stragglers")])
+        if "batch_size" in settings and "global_batch_size" not in settings:
+            passes = self._comm.size * self.config.accumulate
+            settings["global_batch_size"] = settings["batch_size"] * passes
+        self.config = self.config.model_copy(update=settings).on_workers(self._comm.size)
+
+    def _end(self, reason: str) -> None:
+        if self.ended_by in (None, "resize"):
+            self.ended_by = reason

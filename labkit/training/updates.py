@@ -27,7 +27,7 @@ class UpdatePlanner:
         loss_scale = self.loss_scale
         samples = max(step.samples, 1) if self._divides_by_own_batch else step.share.total
         optimizer = _optimizer(step.config, step.learning_rate, loss_scale.value)
-        update = Update(optimizer, step.number, step.config.clip_norm, may_overflow=loss_scale.active)
+        update = Update(optimizer, step.number, step.config.clip_norm, loss_scale.active, step.seen)
         return UpdatePlan(loss_scale.value / samples, update, must_be_finite=not loss_scale.can_shrink)
 
 

@@ -49,9 +49,10 @@ def _score_rows(comm: Comm, model: Model, held_out: Split, rows: range, top_k: i
     features = math.prod(held_out.x.shape[1:])
     size = int(np.clip(_MOST_FEATURES // features, _SMALLEST_BATCH, _LARGEST_BATCH))
     totals = np.zeros(len(Score._fields))
-    with comm.work("validate", cost.for_batch(len(rows))):
-        for start in rows[::size]:
-            inputs, labels = held_out.batch(slice(start, min(start + size, rows.stop)))
+    for start in rows[::size]:
+        stop = min(start + size, rows.stop)
+        with comm.work("validate", cost.for_batch(stop - start)):  # a span a batch shows that it is alive
+            inputs, labels = held_out.batch(slice(start, stop))
             totals += _score_batch(model, beside(model.weights, inputs), beside(model.weights, labels), top_k)
     return Score(*totals)
 

@@ -19,10 +19,15 @@ class WallClock(Clock):
     def __init__(self, waits: Waits):
         self._waits = waits
         self._origin = time.perf_counter()
+        self._earlier_origin: float | None = None
+
+    def run_on_from(self, seconds: float) -> None:
+        """For a later attempt of a run, whose time is this now."""
+        self._origin = self._earlier_origin = time.perf_counter() - seconds
 
     def agree_on_origin(self, endpoint: Endpoint) -> None:
-        """Start the run's time at zero. It returns on all ranks together."""
-        self._origin = _lead(endpoint) if endpoint.address == 0 else _follow(endpoint)
+        """Take rank 0's time, which a first attempt starts at zero. It returns on all ranks together."""
+        self._origin = _lead(endpoint, self._earlier_origin) if endpoint.address == 0 else _follow(endpoint)
 
     def time(self) -> float:
         return time.perf_counter() - self._origin
@@ -42,14 +47,15 @@ class _Estimate(NamedTuple):
     offset: float  # this process's clock, less rank 0's
 
 
-def _lead(endpoint: Endpoint) -> float:
+def _lead(endpoint: Endpoint, origin: float | None) -> float:
     """On rank 0: tell each peer the time whenever it asks, and then tell all of them the origin."""
     peers = range(1, len(endpoint.hosts))
     for peer in peers:
         for _ in range(_ROUND_TRIPS):
             _receive_time(endpoint, peer)
             _send_time(endpoint, peer, time.perf_counter())
-    origin = time.perf_counter()
+    if origin is None:
+        origin = time.perf_counter()
     for peer in peers:
         _send_time(endpoint, peer, origin)
     return origin

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from labkit.record.checkpoint import Piece
+from labkit.record.checkpoint import Checkpoint
 from labkit.record.events import Recorder
 from labkit.record.journal import Journal, save_run
 from labkit.record.loading import load_run
@@ -38,7 +38,7 @@ def take_a_step(record):
     record.weights = {"w": np.full(3, step, "float32")}
     recorder = Recorder()
     recorder.add(SpanRow("worker", 0, "main", step, f"phase {step}", step, step + 1, -1, "", -1))
-    recorder.pieces.append(Piece(0, step, True, {}, record.weights))
+    record.add_checkpoint(Checkpoint(step, [{}], {"0/w": record.weights["w"]}))
     record.add(recorder.drain())
 
 

@@ -14,13 +14,14 @@ from typing import BinaryIO
 
 import psutil
 
-from labkit.runtime.helper_process import take_pipes
+from labkit.runtime.helper_process import outlast_sigterm, take_pipes
 
 _OPEN_FILES = 10240  # the most that every version of macOS grants
 
 
 def main() -> None:
     from_caller, to_caller = take_pipes()
+    outlast_sigterm()
     _allow_more_open_files()
     scratch = tempfile.mkdtemp(prefix="labkit-")
     callers_pid = int(sys.argv[1])
@@ -59,6 +60,8 @@ def _serve(from_caller: BinaryIO, to_caller: BinaryIO, scratch: str) -> None:
             "distributed.worker.profile.enabled": False,
             "distributed.admin.tick.interval": "1s",
             "distributed.admin.tick.limit": "1h",
+            # Else the scheduler would give up on every Dask worker after a laptop has slept.
+            "distributed.scheduler.worker-ttl": None,
             "distributed.scheduler.reuse-broadcast-comm": True,
             # Else a killed Dask worker is given up for good after 15 s, and spawning one can take longer.
             "distributed.deploy.lost-worker-timeout": "1h",

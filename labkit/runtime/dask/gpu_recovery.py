@@ -24,7 +24,7 @@ class GpuRecovery:
     def give_back_gpu(self, transport: Any) -> None:
         """After a run, with its `GpuTransport`."""
         if transport.is_stuck():  # with no nanny the thread is left behind, and later runs get new ones
-            self._restart_if_possible("a call to NCCL never returned")
+            self.restart_if_possible("a call to NCCL never returned")
         try:
             transport.free_gpu_memory()
         except RuntimeError as error:
@@ -50,11 +50,11 @@ class GpuRecovery:
             if self._has_nanny:
                 faulthandler.cancel_dump_traceback_later()
 
-    def _restart_if_possible(self, why: str) -> None:
+    def restart_if_possible(self, why: str) -> None:
         if self._has_nanny:
             logging.getLogger("distributed.worker").error("labkit is restarting this worker: %s", why)
             os._exit(1)  # an orderly exit would wait for CUDA
 
     def _give_up_gpu(self, why: str) -> None:
-        self._restart_if_possible(why)
+        self.restart_if_possible(why)
         self.broken = why

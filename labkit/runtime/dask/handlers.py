@@ -11,6 +11,7 @@ import os
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import psutil
@@ -19,6 +20,7 @@ from distributed.comm.addressing import get_address_host
 
 from labkit import __version__
 from labkit.config.deployment import Deployment
+from labkit.record.checkpoint import Label, Piece
 from labkit.runtime.dask.gpu_claims import Claim, count_claims
 from labkit.runtime.dask.gpu_recovery import GpuRecovery
 from labkit.runtime.dask.gpus import NO_CUPY, GpuList, find_gpus, has_cupy
@@ -31,6 +33,7 @@ from labkit.transport.shared_memory import memory_domain
 
 _DATASETS_KEPT = 2
 _PAUSE_FRACTION = 0.8  # of its memory limit, at which Dask pauses a Dask worker
+_RESCUE_TIME = 60  # seconds for which the state of a run that was cut off waits to be fetched
 _RELEASE_POLL = 0.005  # seconds
 
 
@@ -46,6 +49,7 @@ class _State:
 
     recovery: GpuRecovery
     run: _CurrentRun | None = None
+    ended: dict[str, RankProcess] = field(default_factory=dict)  # by run: those with state to rescue
     gpus: GpuList | None = None  # None until they have been looked for
     datasets: dict[str, Any] = field(default_factory=dict)  # by token, oldest first
 
@@ -105,8 +109,13 @@ def labkit_reserve(request: ReserveRequest, dask_worker: Worker) -> ReserveReply
         if _find_run(dask_worker, request.run_id):
             state.run = None
 
+    def on_stopped() -> None:
+        state.ended[request.run_id] = process
+        forget = partial(state.ended.pop, request.run_id, None)
+        loop.call_soon_threadsafe(lambda: loop.call_later(_RESCUE_TIME, forget))
+
     try:
-        process = RankProcess(request, tls, state.recovery, on_news, on_cleared)
+        process = RankProcess(request, tls, state.recovery, on_news, on_stopped, on_cleared)
     except Exception:
         on_cleared()
         raise
@@ -120,6 +129,11 @@ async def labkit_keep_data(data_token: str, packed: bytes, dask_worker: Worker) 
     datasets[data_token] = data
     for old_token in list(datasets)[:-_DATASETS_KEPT]:
         del datasets[old_token]
+
+
+def labkit_brief(run_id: str, briefing: bytes, dask_worker: Worker) -> None:
+    if run := _find_run(dask_worker, run_id):
+        run.process.briefing = briefing
 
 
 def run_ranks(
@@ -155,12 +169,30 @@ def labkit_report_now(run_id: str, dask_worker: Worker) -> None:
         run.report_now.set()
 
 
-async def labkit_release(run_id: str, timeout: float, dask_worker: Worker) -> Report | None:
+def labkit_renew_lease(run_id: str, dask_worker: Worker) -> None:
+    if run := _find_run(dask_worker, run_id):
+        run.process.renew_lease()
+
+
+def labkit_die(run_id: str, dask_worker: Worker) -> None:
+    """For a `Fault` of the kind "kill"."""
+    if _find_run(dask_worker, run_id):
+        psutil.Process().kill()
+
+
+def labkit_rescue(run_id: str, labels: list[Label], dask_worker: Worker) -> list[Piece]:
+    """Return these pieces of a run that has been released, and forget the rest."""
+    process = _state_of(dask_worker).ended.pop(run_id, None)
+    return process.hand_over(labels) if process else []
+
+
+async def labkit_release(run_id: str, timeout: float, rescue: bool, dask_worker: Worker) -> Report | None:
     """End the run here, wait a little for this Dask worker to be free, and return the last rows."""
     run = _find_run(dask_worker, run_id)
     if run is None:
-        return None
-    run.process.release()
+        process = _state_of(dask_worker).ended.get(run_id)  # if its lease has run out
+        return process.report() if process else None
+    run.process.release(rescue)
     run.report_now.set()
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout

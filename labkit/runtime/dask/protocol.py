@@ -3,10 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from labkit.config.fault import Fault
+from labkit.record.checkpoint import Label
 from labkit.record.events import EventBatch
 from labkit.runtime.dask.gpus import GpuList
 from labkit.runtime.deadlock import Stall
 from labkit.runtime.failure import Failure
+from labkit.runtime.surroundings import Surroundings
 
 
 @dataclass
@@ -49,6 +52,10 @@ class ReserveRequest:
     shares_memory: bool
     gpu: GpuRequest | None  # its worker's
     data_token: str
+    time: float | None  # on the run's clock, if an earlier attempt has started that
+    lease: float  # seconds for which the ranks go on without hearing from the caller
+    faults: tuple[Fault, ...]
+    surroundings: Surroundings | None  # None in the caller's own process
 
 
 @dataclass
@@ -77,3 +84,4 @@ class Report:
     ranks: dict[int, RankState]  # by address
     failure: Failure | None
     libraries_used: set[str]
+    held: list[Label]  # what the ranks had in memory, once they have stopped

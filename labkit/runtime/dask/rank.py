@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -38,6 +39,7 @@ class Rank:
         self.begun = False  # its clock has been set
         self.finished = False
         self._on_failure = on_failure
+        self._is_leaving = False
         self._thread: int | None = None  # while it is in its function
         if gpu is None:
             self.transport = CpuTransport(options, recorder, failures=self)
@@ -53,13 +55,20 @@ class Rank:
         """Its function's result, pickled; or None if it failed or was aborted."""
         try:
             packed = cloudpickle.dumps(self._call(deployment, program, data))
-        except Aborted:
-            return None
         except BaseException as error:
-            self.raised(error)
+            if not isinstance(error, Aborted):
+                self.raised(error)
+            self._is_leaving = True
+            with suppress(RuntimeError):  # as from a GPU that the run has left unfit
+                self.context.keeper.move_to_host()
+            self._is_leaving = False
             return None
         self.finished = True
         return packed
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None or self._is_leaving
 
     def raised(self, error: BaseException) -> None:
         self._on_failure(Failure.of(self.address, error))
@@ -90,6 +99,7 @@ class Rank:
     def free(self) -> None:
         self.transport.free()
         self.context.resources.clear()
+        self.context.keeper.forget()
 
     def _call(self, deployment: Deployment, program: bytes, data: Any) -> Any:
         try:

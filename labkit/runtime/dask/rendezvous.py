@@ -1,5 +1,7 @@
 """How the ranks of a placement will find each other, and by which transport they will talk."""
 
+import math
+import os
 import secrets
 from collections import Counter, defaultdict
 from typing import Any
@@ -9,18 +11,21 @@ from labkit.runtime.dask.placement import Placement
 from labkit.runtime.dask.protocol import DaskWorkerInfo, GpuRequest, ReserveRequest
 from labkit.runtime.events import Placed
 from labkit.runtime.job import Job
+from labkit.runtime.surroundings import Surroundings
 from labkit.transport.options import Contact
 
+_LEASE = 20.0  # seconds
 _TRANSPORT_ORDER = ("shm", "tcp", "mpi", "nccl", "tls")  # in which a transport's name lists its parts
 
 
 class Rendezvous:
     """Each Dask worker gets a `request` and answers with its ports. Then all ranks get the `contacts`."""
 
-    def __init__(self, job: Job, placement: Placement, infos: dict[str, DaskWorkerInfo]):
+    def __init__(self, job: Job, placement: Placement, infos: dict[str, DaskWorkerInfo], is_local: bool):
         self.run_id = secrets.token_hex(8)
         self._secret = secrets.token_bytes(32)
-        self._job = job
+        self.job = job  # on as many workers as have a place
+        self._is_local = is_local  # the cluster is the embedded one
         self._deployment = job.deployment
         self._placement = placement
         self.addresses_on: dict[str, list[int]] = defaultdict(list)  # by Dask worker
@@ -52,10 +57,16 @@ class Rendezvous:
             raise RunError(
                 'transport="mpi" needs Dask workers that dask-mpi has started; see docs/clusters.md.'
             )
+        kills = any(fault.kind == "kill" for fault in self.job.faults)
+        if kills and any(map(self._is_in_caller, self.addresses_on)):
+            raise RunError(
+                'A Fault of the kind "kill" ends a Dask worker\'s process, and these Dask workers are '
+                "threads of this one. Use a cluster of processes, or a virtual one."
+            )
         if not self._placement.gpus:  # CuPy says so itself, and at once, when a GPU is too small
             self._check_memory()
 
-    def request(self, name: str) -> ReserveRequest:
+    def request(self, name: str, time: float | None) -> ReserveRequest:
         addresses = self.addresses_on[name]
         first = addresses[0]
         return ReserveRequest(
@@ -67,8 +78,21 @@ class Rendezvous:
             secret=self._secret,
             shares_memory=self._domains[first] is not None,
             gpu=self._gpu_request(first),
-            data_token=self._job.data_token,
+            data_token=self.job.data_token,
+            time=time,
+            # The embedded cluster ends with its caller, so it can wait for one that is only paused.
+            lease=math.inf if self._is_local else max(_LEASE, self._deployment.timeout_or(_LEASE)),
+            faults=self.job.faults,
+            surroundings=self._surroundings(name),
         )
+
+    def _surroundings(self, name: str) -> Surroundings | None:
+        if self._is_in_caller(name):
+            return None
+        return self.job.surroundings if self._is_local else self.job.surroundings.for_other_machines()
+
+    def _is_in_caller(self, name: str) -> bool:
+        return name.startswith("inproc") or self._infos[self.addresses_on[name][0]].pid == os.getpid()
 
     def contacts(self, ports: dict[int, int]) -> list[Contact]:
         return [
@@ -131,7 +155,7 @@ class Rendezvous:
 
     def _check_memory(self) -> None:
         """Dask would pause a Dask worker that passed its limit, and a full host would kill it."""
-        worker_bytes, server_bytes = self._job.memory
+        worker_bytes, server_bytes = self.job.memory
         needs: Counter[str] = Counter()  # by Dask worker, and by host
         for address, name in enumerate(self._placement.dask_workers):
             need = int(worker_bytes if address < self._deployment.workers else server_bytes)

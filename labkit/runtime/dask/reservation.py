@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from labkit.errors import RunError
 from labkit.runtime.dask import handlers
+from labkit.runtime.dask.history import History
 from labkit.runtime.dask.placement import dask_workers_needed, place, wants_gpus
 from labkit.runtime.dask.rendezvous import Rendezvous
 from labkit.runtime.dask.rpc import Call, Rpc, schedulers_answer, succeeded, wait_for
@@ -23,6 +24,7 @@ from labkit.transport.options import Contact
 
 _ANSWER_TIME = 10  # seconds for a Dask worker to answer a request
 _RELEASE_TIME = 2  # seconds for a Dask worker to clear up after a run
+_TIME_FOR_REPLACEMENT = 3  # seconds; Dask's nanny starts a new process for a dead one within about that
 _GROWING_TIME = 60  # seconds, at the least, for new Dask workers to start
 
 
@@ -38,10 +40,23 @@ class Reservation:
 class Reserver:
     """`grow(size)` enlarges the cluster, if it is one that we can enlarge. Then there is no need to queue."""
 
-    def __init__(self, rpc: Rpc, job: Job, grow: Callable[[int], None] | None, emit: Callable[[Event], None]):
+    def __init__(
+        self,
+        rpc: Rpc,
+        job: Job,
+        grow: Callable[[int], None] | None,
+        history: History,
+        emit: Callable[[Event], None],
+    ):
         self._rpc = rpc
         self._job = job
+        self._history = history
         self._deployment = job.deployment
+        if history.has_started:
+            self._deployment = job.deployment.model_copy(
+                update={"device": "gpu" if history.on_gpus else "cpu"}
+            )
+        self._began = time.monotonic()
         self._grow = grow
         self._emit = emit
         self._needed = dask_workers_needed(job.deployment, can_grow=grow is not None)
@@ -50,7 +65,7 @@ class Reserver:
     def reserve(self) -> Ticks[Reservation]:
         if self._grow:
             return (yield from self._wait_for_dask_workers(ticket=None))
-        ticket = Ticket(self._rpc, self._needed)
+        ticket = ticket_for(self._rpc, self._job, self._history)
         try:
             return (yield from self._wait_for_dask_workers(ticket))
         finally:
@@ -64,7 +79,7 @@ class Reserver:
                     yield from self._pause(f"its turn: it is number {ahead + 1} in the queue")
                     continue
 
-            survey = yield from take_survey(self._rpc, self._job)
+            survey = yield from take_survey(self._rpc, self._job, self._avoided())
             unexamined = [name for name, info in survey.answers.items() if not info.gpus_known]
             if unexamined and self._deployment.device != "cpu":
                 yield from self._look_for_gpus(unexamined)
@@ -77,13 +92,26 @@ class Reserver:
                     return reservation
 
             if self._grow:
-                in_use = len(survey.answers) - len(survey.free)
+                in_use = len(survey.answers) - len(survey.free) + survey.avoided
                 self._grow(in_use + self._needed)
             kind = "Dask workers with GPUs" if on_gpus else "Dask workers"
             offer = survey.summary(bool(on_gpus))
             yield from self._pause(
                 f"{self._needed} {kind}: it is first in the queue, and the cluster has {offer}"
             )
+
+    def _avoided(self) -> set[str]:
+        """To ask one that is frozen takes seconds. It is asked again only if the run has no other way."""
+        has_no_other_way = not self._grow and time.monotonic() - self._began > 2 * _TIME_FOR_REPLACEMENT
+        return set() if has_no_other_way else self._history.lost
+
+    def _sizes(self) -> range:
+        """The numbers of workers that would do now, the best first."""
+        wanted = self._deployment.workers
+        expects_more = time.monotonic() - self._began < (
+            _GROWING_TIME / 2 if self._grow else _TIME_FOR_REPLACEMENT
+        )
+        return range(wanted, (wanted if expects_more else self._job.fewest) - 1, -1)
 
     def _pause(self, need: str) -> Ticks[None]:
         """Say what the run is waiting for, and wait before the next try."""
@@ -106,13 +134,19 @@ class Reserver:
 
     def _try_to_reserve(self, survey: Survey, on_gpus: bool) -> Ticks[Reservation | None]:
         """None if too few are free, or if a rival has taken one since the survey."""
-        placement = place(self._deployment, survey.free, on_gpus, can_grow=self._grow is not None)
-        if placement is None:
+        is_local = self._grow is not None
+        for workers in self._sizes():
+            job = self._job.on_workers(workers)
+            if placement := place(job.deployment, survey.free, on_gpus, can_grow=is_local):
+                break
+        else:
             return None
-        rendezvous = Rendezvous(self._job, placement, survey.answers)
+        rendezvous = Rendezvous(job, placement, survey.answers, is_local)
         rendezvous.check()
         calls = {
-            name: self._rpc.on_worker(name, handlers.labkit_reserve, rendezvous.request(name))
+            name: self._rpc.on_worker(
+                name, handlers.labkit_reserve, rendezvous.request(name, self._history.time())
+            )
             for name in rendezvous.addresses_on
         }
         got_all = False
@@ -121,10 +155,11 @@ class Reserver:
             got_all = all(succeeded(call) and call.result() for call in calls.values())
         finally:
             if not got_all:
-                release(self._rpc, rendezvous.run_id, calls)
+                release(self._rpc, rendezvous.run_id, calls, rescue=False)
         if not got_all:
             return None
 
+        self._history.on_gpus = on_gpus
         replies = {name: call.result() for name, call in calls.items()}
         ports = {address: port for reply in replies.values() for address, port in reply.ports.items()}
         needing_data = rendezvous.workers_names if self._job.data_token else []
@@ -132,11 +167,17 @@ class Reserver:
         return Reservation(rendezvous, rendezvous.contacts(ports), lacking_data)
 
 
-def release(rpc: Rpc, run_id: str, names: Iterable[str]) -> list[Call]:
+def ticket_for(rpc: Rpc, job: Job, history: History) -> Ticket:
+    needed = dask_workers_needed(job.on_workers(job.fewest).deployment, can_grow=False)
+    return Ticket(rpc, history.ticket, needed, goes_first=history.has_started)
+
+
+def release(rpc: Rpc, run_id: str, names: Iterable[str], rescue: bool) -> list[Call]:
     """End the run on these Dask workers, and return the calls, whose results are their last reports.
 
+    With `rescue`, they keep what their ranks had in memory, until it is asked for.
     One that does not answer will end the run when its lease runs out.
     """
-    calls = [rpc.on_worker(name, handlers.labkit_release, run_id, _RELEASE_TIME) for name in names]
+    calls = [rpc.on_worker(name, handlers.labkit_release, run_id, _RELEASE_TIME, rescue) for name in names]
     futures.wait(calls, _RELEASE_TIME + 0.5)
     return calls

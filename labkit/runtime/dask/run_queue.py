@@ -4,7 +4,6 @@ The queue lives on the scheduler. A ticket lasts only while it is renewed, so a 
 holds nobody up for long.
 """
 
-import secrets
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -17,7 +16,7 @@ _TICKET_LIFE = 10  # seconds
 def _make_update_queue() -> Callable[..., int]:
     """A nested function travels by value, so the scheduler needs no labkit."""
 
-    def labkit_queue(ticket: str, needed: int | None, dask_scheduler: Any) -> int:
+    def labkit_queue(ticket: str, needed: int | None, goes_first: bool, dask_scheduler: Any) -> int:
         """Renew a ticket, or with no `needed` give it up. Return the number of runs ahead of it."""
         import logging
         import time
@@ -27,6 +26,8 @@ def _make_update_queue() -> Callable[..., int]:
             logging.getLogger("distributed.worker").addFilter(
                 lambda entry: "'labkit_" not in entry.getMessage()
             )
+        if goes_first and ticket not in dask_scheduler.labkit_queue:
+            dask_scheduler.labkit_queue = {ticket: None} | dask_scheduler.labkit_queue
         queue = dask_scheduler.labkit_queue
         now = time.monotonic()
         queue[ticket] = needed, now  # a dict keeps the order in which its keys first came
@@ -45,14 +46,17 @@ def _make_update_queue() -> Callable[..., int]:
 
 
 class Ticket:
-    def __init__(self, rpc: Rpc, needed: int):
+    """A run that has had its turn, and must regroup, `goes_first`."""
+
+    def __init__(self, rpc: Rpc, name: str, needed: int, goes_first: bool):
         self._rpc = rpc
         self._needed = needed
-        self._name = secrets.token_hex(8)
+        self._name = name
+        self._goes_first = goes_first
 
     def renew(self) -> Call:
         """Its result is the number of runs ahead."""
-        return self._rpc.on_scheduler(_make_update_queue(), self._name, self._needed)
+        return self._rpc.on_scheduler(_make_update_queue(), self._name, self._needed, self._goes_first)
 
     def give_up(self) -> None:
-        futures.wait([self._rpc.on_scheduler(_make_update_queue(), self._name, None)], 1)
+        futures.wait([self._rpc.on_scheduler(_make_update_queue(), self._name, None, False)], 1)

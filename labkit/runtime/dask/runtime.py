@@ -11,10 +11,14 @@ from labkit.errors import ConfigError, RunError
 from labkit.record.record import Record
 from labkit.runtime.dask.embedded import check_local, embedded
 from labkit.runtime.dask.execution import DaskExecution
+from labkit.runtime.dask.history import History
 from labkit.runtime.dask.rpc import connected
 from labkit.runtime.execution import Execution
 from labkit.runtime.job import Job
 from labkit.runtime.runtime import Runtime
+
+_FILE_TIME = 0.05  # seconds
+_STORING_SPEED = 200e6  # bytes a second, through Dask to the caller's disk
 
 
 class DaskRuntime(Runtime):
@@ -25,6 +29,7 @@ class DaskRuntime(Runtime):
 
     def __init__(self, cluster: Any):
         self._cluster = cluster
+        self._history = History()
 
     def check(self, deployment: Deployment) -> None:
         cluster = self._cluster
@@ -55,6 +60,9 @@ class DaskRuntime(Runtime):
         with connected(self._cluster) as client:
             return len(client.nthreads())
 
+    def seconds_to_store(self, nbytes: float) -> float:
+        return _FILE_TIME + nbytes / _STORING_SPEED
+
     def warm_up(self, ranks: int) -> None:
         def start() -> None:
             with suppress(ConfigError, RunError):  # the launch will say so
@@ -65,4 +73,4 @@ class DaskRuntime(Runtime):
             threading.Thread(target=start, name="labkit-warm-up", daemon=True).start()
 
     def start(self, job: Job) -> Execution:
-        return DaskExecution(job, self._cluster)
+        return DaskExecution(job, self._cluster, self._history)

@@ -7,16 +7,18 @@ from concurrent import futures
 from typing import Any
 
 from labkit.errors import RunError
+from labkit.runtime.awake import AwakeClock
 from labkit.runtime.dask import handlers
+from labkit.runtime.dask.history import History
 from labkit.runtime.dask.polling import Poller
 from labkit.runtime.dask.protocol import Report
+from labkit.runtime.dask.rescue import rescue
 from labkit.runtime.dask.reservation import Reservation, release
 from labkit.runtime.dask.rpc import Call, Rpc, succeeded
 from labkit.runtime.dask.watchdog import Watchdog
-from labkit.runtime.events import Connected, Event, Horizon, Recorded, Started, Waiting
+from labkit.runtime.events import Connected, Ended, Event, Horizon, Recorded, Rescued, Started, Waiting
 from labkit.runtime.execution import TICK, Change, Ticks
 from labkit.runtime.failure import blame
-from labkit.runtime.job import Job
 
 # Each report costs milliseconds of CPU, on the scheduler too. So only a run's first moments get many.
 _EARLY = 2.0  # seconds
@@ -26,6 +28,7 @@ _MOST_REPORTS_A_SECOND = 50  # from all Dask workers together
 
 _LISTING_INTERVAL = 0.5  # seconds between asking the scheduler which Dask workers it has
 _SCHEDULER_TIME = 2  # seconds for the scheduler to show that it is still there
+_LAST_ROWS_TIME = 5  # seconds for a report that is on its way when the run ends
 _RESULT_POLL = 0.005  # seconds
 _TASK_PRIORITY = 1000  # ahead of the cluster's other work, as the ranks wait for each other
 
@@ -36,46 +39,58 @@ class Supervisor:
     def __init__(
         self,
         rpc: Rpc,
-        job: Job,
         reservation: Reservation,
+        history: History,
         changes: list[Change],
         emit: Callable[[Event], None],
     ):
         self._rpc = rpc
-        self._job = job
+        self._job = reservation.rendezvous.job
+        self._history = history
         self._reservation = reservation
         self._rendezvous = reservation.rendezvous
         self._run_id = reservation.rendezvous.run_id
         self._changes = changes
         self._emit = emit
         self._began = time.monotonic()
-        self._watchdog = Watchdog(job.deployment)
+        self._clock = AwakeClock()
+        self._watchdog = Watchdog(self._job.deployment, self._clock, self._job.may_restart)
+        self._has_results = False
         self._libraries_used: set[str] = set()
         self._listing = rpc.list_workers()
         self._listing_asked = time.monotonic()
         # These are by Dask worker.
-        self._pollers = {name: Poller(rpc, name, self._run_id) for name in self._rendezvous.addresses_on}
+        self._pollers = {
+            name: Poller(rpc, name, self._run_id, self._clock) for name in self._rendezvous.addresses_on
+        }
         self._tasks: dict[str, Any] = {}
         self._unreachable: set[str] = set()
 
     def run(self) -> Ticks[list[Any]]:
         self._emit(self._rendezvous.placed())
         self._emit(Connected(self._rendezvous.transport_name(self._libraries_used)))
-        self._emit(Horizon(0.0))
+        self._emit(Horizon(self._history.time() or 0.0))
         yield from self._send_data()
         self._submit_tasks()
         self._emit(Started())
         while len(self._watchdog.finished()) < len(self._reservation.contacts):
             yield
             self._watch(TICK)
-        return (yield from self._gather_results())
+        results = yield from self._gather_results()
+        self._has_results = True
+        return results
 
     def end(self) -> None:
+        ended_at = self._history.time() or 0.0
+        self._history.lost |= self._unreachable
         for name in self._unreachable:  # one that was only frozen is then free as soon as it thaws
-            self._rpc.on_worker(name, handlers.labkit_release, self._run_id, 0)
+            self._rpc.on_worker(name, handlers.labkit_release, self._run_id, 0, False)
         reachable = [name for name in self._pollers if name not in self._unreachable]
-        releases = release(self._rpc, self._run_id, reachable)
+        rescues = self._job.worth_rescuing is not None and not self._has_results
+        releases = release(self._rpc, self._run_id, reachable, rescues)
         requests = [poller.request for poller in self._pollers.values() if poller.request]
+        answering = {name: call for name, call in zip(reachable, releases, strict=True) if succeeded(call)}
+        futures.wait(filter(None, (self._pollers[name].request for name in answering)), _LAST_ROWS_TIME)
         for call in [*requests, *releases]:
             if succeeded(call) and call.result():
                 self._emit_rows(call.result())
@@ -83,17 +98,26 @@ class Supervisor:
         self._listing.cancel()
         self._tasks.clear()  # which lets Dask forget them, even one pinned to a dead Dask worker
 
+        rescued = Rescued()
+        if rescues:
+            reports = {name: call.result() for name, call in answering.items() if call.result()}
+            rescued = rescue(self._rpc, self._run_id, self._job, reports)
+        self._emit(Ended(ended_at, rescued))
+
     def _send_data(self) -> Ticks[None]:
+        job = self._job
         calls = {
-            name: self._rpc.on_worker(name, handlers.labkit_keep_data, self._job.data_token, self._job.data)
+            self._rpc.on_worker(name, handlers.labkit_keep_data, job.data_token, job.data): name
             for name in self._reservation.lacking_data
         }
-        while futures.wait(calls.values(), TICK).not_done:
+        for name in self._rendezvous.workers_names if job.briefing else ():
+            calls[self._rpc.on_worker(name, handlers.labkit_brief, self._run_id, job.briefing)] = name
+        while futures.wait(calls, TICK).not_done:
             self._emit(Waiting("sending the data"))
             self._watchdog.note_activity()
             self._watch(TICK)
             yield
-        for name, call in calls.items():
+        for call, name in calls.items():
             if not succeeded(call):
                 raise self._lost(name, f"could not be sent the data ({call.exception()!r})")
 
@@ -143,9 +167,13 @@ class Supervisor:
             raise self._lost(name, f"was lost: its Dask worker at {name} died or cannot be reached")
         report = answer.result()
         if report is None:
-            raise self._lost(name, "ended itself, because it had not heard from this process for too long")
+            raise self._blame(name, "ended itself, because it had not heard from this process for too long")
         self._emit_rows(report)
-        self._pollers[name].reported_until = report.time
+        if report.time:
+            self._history.note_time(report.time)
+            self._pollers[name].reported_until = report.time
+        if any(fault["kind"] == "kill" for fault in report.batch.faults):
+            self._rpc.on_worker(name, handlers.labkit_die, self._run_id)
         self._emit(Horizon(min(poller.reported_until for poller in self._pollers.values())))
         self._watchdog.read(report)
         task = self._tasks.get(name)
@@ -175,7 +203,7 @@ class Supervisor:
     def _check_silence(self, report_interval: float) -> None:
         timeout = self._job.deployment.timeout
         for name, poller in self._pollers.items():
-            if time.monotonic() - poller.last_heard > timeout + report_interval:
+            if self._clock.now() - poller.last_heard > timeout + report_interval:
                 raise self._lost(
                     name, f"has been silent for timeout={timeout:g} s, on the Dask worker at {name}"
                 )
@@ -187,7 +215,7 @@ class Supervisor:
         if not succeeded(listing):
             listing.cancel()
             return self._scheduler_lost()
-        self._unreachable.add(name)
+        self._unreachable |= {name} | (self._pollers.keys() - listing.result())
         return self._blame(name, what)
 
     def _scheduler_lost(self) -> RunError:
@@ -196,7 +224,9 @@ class Supervisor:
 
     def _blame(self, name: str, what: str) -> RunError:
         first_rank = self._rendezvous.addresses_on[name][0]
-        return blame(first_rank, self._job.deployment.workers, what)
+        error = blame(first_rank, self._job.deployment.workers, what, lost=True)
+        error.last_seen = self._pollers[name].reported_until
+        return error
 
 
 class _Task:

@@ -19,6 +19,7 @@ _IMPORT_TIME = 120  # seconds, at the least, for a Dask worker to import CuPy
 class Survey:
     answers: dict[str, DaskWorkerInfo]  # by name
     silent: int  # how many did not answer in time
+    avoided: int = 0  # how many were not asked, because they fell silent in this run
 
     @property
     def free(self) -> dict[str, DaskWorkerInfo]:
@@ -41,13 +42,13 @@ def _availability(info: DaskWorkerInfo, on_gpus: bool) -> str:
     return "free"
 
 
-def take_survey(rpc: Rpc, job: Job) -> Ticks[Survey]:
+def take_survey(rpc: Rpc, job: Job, avoided: set[str]) -> Ticks[Survey]:
     names = yield from schedulers_answer(rpc.list_workers(), job.deployment.timeout)
     if job.only_on:
         names &= set(job.only_on)
-    calls = {name: rpc.on_worker(name, handlers.labkit_describe) for name in names}
+    calls = {name: rpc.on_worker(name, handlers.labkit_describe) for name in names - avoided}
     yield from wait_for(calls.values(), _ANSWER_TIME)
-    survey = Survey(answers={}, silent=0)
+    survey = Survey(answers={}, silent=0, avoided=len(names & avoided))
     for name, call in calls.items():
         if call.cancelled():
             survey.silent += 1

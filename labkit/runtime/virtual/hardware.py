@@ -1,12 +1,14 @@
 """A `VirtualCluster` in numbers, and where a run's ranks sit in it."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
 from labkit.config import presets, units
 from labkit.config.cluster import VirtualCluster
 from labkit.config.deployment import Deployment
+from labkit.config.limits import MOST_RANKS
 from labkit.errors import ConfigError
 
 
@@ -28,6 +30,8 @@ class Hardware:
         self.memory_bandwidth = _bandwidth(cluster.memory_bandwidth, gpu.memory_bandwidth)
         self.flops = cluster.tflops * 1e12 if cluster.tflops else gpu.flops * presets.COMPUTE_EFFICIENCY
         self.launch_time = _time(cluster.launch_time, presets.LAUNCH_TIME)
+        self.storage_bandwidth = _bandwidth(cluster.storage_bandwidth, presets.STORAGE_BANDWIDTH)
+        self.restart_time = _time(cluster.restart_time, presets.RESTART_TIME)
         self._curve = np.array(cluster.curve).T
 
     def wire_bytes(self, nbytes: int) -> float:
@@ -47,18 +51,37 @@ def _time(given: str | None, preset: float) -> float:
     return preset if given is None else units.seconds(given)
 
 
-def hosts_of(cluster: VirtualCluster, deployment: Deployment) -> list[int]:
+def slots_of(deployment: Deployment, lost_slots: Collection[int]) -> list[int]:
+    """Each worker's GPU. They are numbered host by host, and workers take the first that still work."""
+    sound = [slot for slot in range(deployment.workers + len(lost_slots)) if slot not in lost_slots]
+    return [sound[place] for place in deployment.rank_order or range(deployment.workers)]
+
+
+def room_for_workers(cluster: VirtualCluster, deployment: Deployment, lost_slots: Collection[int]) -> int:
+    """How many workers the cluster could hold, beside any servers that must be apart."""
+    if cluster.hosts is None:
+        return MOST_RANKS
+    slots = (cluster.hosts - _hosts_for_servers(deployment)) * cluster.gpus_per_host
+    return slots - sum(slot < slots for slot in lost_slots)
+
+
+def hosts_of(cluster: VirtualCluster, deployment: Deployment, lost_slots: Collection[int] = ()) -> list[int]:
     """The host of each address. Workers fill hosts in order; servers get the spare ones, then share."""
-    used = math.ceil(deployment.workers / cluster.gpus_per_host)
+    workers = [slot // cluster.gpus_per_host for slot in slots_of(deployment, lost_slots)]
+    used = max(workers) + 1
     spare = deployment.servers if cluster.hosts is None else cluster.hosts - used
-    spare_needed = deployment.servers if deployment.colocate is False else 0
-    if spare < spare_needed:
+    if spare < _hosts_for_servers(deployment):
+        needed = used + _hosts_for_servers(deployment)
         raise ConfigError(
-            f"This run needs {used + spare_needed} hosts, and the virtual cluster has hosts={cluster.hosts}."
+            f"This run needs {needed} hosts, and the virtual cluster has hosts={cluster.hosts}."
         )
-    slots = deployment.rank_order or range(deployment.workers)
-    workers = [slot // cluster.gpus_per_host for slot in slots]
+
     apart = 0 if deployment.colocate is True else min(spare, deployment.servers)
     servers_apart = [used + server for server in range(apart)]
-    colocated_servers = [server % used for server in range(deployment.servers - apart)]
+    shared = sorted(set(workers))
+    colocated_servers = [shared[server % len(shared)] for server in range(deployment.servers - apart)]
     return workers + servers_apart + colocated_servers
+
+
+def _hosts_for_servers(deployment: Deployment) -> int:
+    return deployment.servers if deployment.colocate is False else 0

@@ -8,7 +8,9 @@ from labkit.runtime.execution import Execution
 from labkit.runtime.job import Job
 from labkit.runtime.runtime import Runtime
 from labkit.runtime.virtual.execution import VirtualExecution
-from labkit.runtime.virtual.hardware import hosts_of
+from labkit.runtime.virtual.hardware import Hardware, hosts_of
+from labkit.runtime.virtual.process import SimulationProcess
+from labkit.runtime.virtual.protocol import History
 
 
 class VirtualRuntime(Runtime):
@@ -17,6 +19,8 @@ class VirtualRuntime(Runtime):
 
     def __init__(self, cluster: VirtualCluster):
         self._cluster = cluster
+        self._history = History()
+        self._idle: list[SimulationProcess] = []
 
     def check(self, deployment: Deployment) -> None:
         hosts_of(self._cluster, deployment)
@@ -33,10 +37,17 @@ class VirtualRuntime(Runtime):
 
     def capacity(self) -> int | None:
         hosts = self._cluster.hosts
-        return None if hosts is None else hosts * self._cluster.gpus_per_host
+        return None if hosts is None else hosts * self._cluster.gpus_per_host - len(self._history.lost_slots)
+
+    def seconds_to_store(self, nbytes: float) -> float:
+        return nbytes / Hardware(self._cluster).storage_bandwidth
 
     def warm_up(self, ranks: int) -> None:
         """A simulation starts at once."""
 
     def start(self, job: Job) -> Execution:
-        return VirtualExecution(job, self._cluster)
+        return VirtualExecution(job, self._cluster, self._history, self._idle)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,12 @@ from greenlet import getcurrent, greenlet
 
 
 class Simulator:
-    def __init__(self) -> None:
-        self.now = 0.0
+    def __init__(self, start: float = 0.0) -> None:
+        self.now = start
+        self.dead: set[int] = set()  # addresses whose lanes never run again
+        self.lanes: dict[greenlet, None] = {}  # those that have yet to end
+        self._alarm_time = math.inf
+        self._alarm: Callable[[], None] = lambda: None
         self.running = 0  # the address whose code is running, or ran last
         self.blocked: dict[greenlet, VirtualFuture] = {}
         self._hub = getcurrent()  # the greenlet that calls `advance`, and that every lane gives way to
@@ -28,6 +33,11 @@ class Simulator:
         else:
             heapq.heappush(self._events, (time, next(self._order), action, args))
 
+    def set_alarm(self, time: float, action: Callable[[], None]) -> None:
+        """Like `at`, but it is dropped if nothing else is to happen after it. It replaces any other."""
+        self._alarm_time = time
+        self._alarm = action
+
     def before_moving_on(self, action: Callable[[], None]) -> None:
         """Do `action` once all else at this instant is done."""
         self._last.append(action)
@@ -35,9 +45,13 @@ class Simulator:
     def start(self, function: Callable[[], None], address: int) -> None:
         def lane() -> None:
             self.running = address
-            function()
+            if address not in self.dead:
+                function()
+            del self.lanes[getcurrent()]
 
-        self.at(self.now, greenlet(lane, parent=self._hub).switch)
+        new = greenlet(lane, parent=self._hub)
+        self.lanes[new] = None
+        self.at(self.now, new.switch)
 
     def sleep(self, seconds: float) -> None:
         self.at(self.now + seconds, getcurrent().switch)
@@ -51,6 +65,8 @@ class Simulator:
     def _give_way(self) -> None:
         address = self.running
         self._hub.switch()
+        while address in self.dead:
+            self._hub.switch()
         self.running = address
 
     def advance(self) -> bool:
@@ -59,10 +75,13 @@ class Simulator:
             action, args = self._due.popleft()
         elif self._last and not self._has_event_now():
             action, args = self._last.popleft(), ()
-        elif self._events:
-            self.now, _, action, args = heapq.heappop(self._events)
-        else:
+        elif not self._events:
             return False
+        elif self._events[0][0] > self._alarm_time:
+            self.now, action, args = self._alarm_time, self._alarm, ()
+            self._alarm_time = math.inf
+        else:
+            self.now, _, action, args = heapq.heappop(self._events)
         action(*args)
         return True
 

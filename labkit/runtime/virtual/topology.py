@@ -16,7 +16,7 @@ from functools import partial
 from labkit.config.cluster import VirtualCluster
 from labkit.config.deployment import Deployment
 from labkit.runtime.virtual.flows import Flows, Pipe
-from labkit.runtime.virtual.hardware import Hardware, hosts_of
+from labkit.runtime.virtual.hardware import Hardware
 from labkit.runtime.virtual.simulator import Simulator
 
 
@@ -87,10 +87,12 @@ class _Leg:
 
 
 class Topology:
-    def __init__(self, simulator: Simulator, cluster: VirtualCluster, deployment: Deployment):
+    def __init__(
+        self, simulator: Simulator, cluster: VirtualCluster, deployment: Deployment, hosts: list[int]
+    ):
         self.simulator = simulator
         self.flows = Flows(simulator)
-        self.hosts = hosts_of(cluster, deployment)  # by address
+        self.hosts = hosts  # by address
         self.random = random.Random(deployment.seed)
         self._cluster = cluster
         self.hardware = Hardware(cluster)

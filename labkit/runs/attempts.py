@@ -1,0 +1,36 @@
+"""What the driver asks between attempts at a job: whether there is to be another, and with what."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from labkit.errors import RunError
+from labkit.runtime.events import Event
+from labkit.runtime.execution import Change
+from labkit.runtime.job import Job
+
+
+class Attempts:
+    """This one makes a single attempt, and adds what its workers return to `results`."""
+
+    def __init__(self, job: Job, results: list[Any]):
+        self._job = job
+        self._results = results
+
+    def next_job(self, changes: Sequence[Change]) -> Job:
+        """`changes` are all that the user has asked for so far."""
+        return self._job
+
+    def note(self, event: Event) -> None:
+        """It is told of every event, once the record has it."""
+
+    def returned(self, results: list[Any]) -> str | None:
+        """The run's last status, or None for another attempt."""
+        self._results.extend(results)
+        return "finished"
+
+    def failed(self, error: RunError) -> None:
+        """Return for another attempt, or raise the run's error."""
+        raise error
+
+    def cut_off(self) -> None:
+        """The run ends before its workers have returned."""

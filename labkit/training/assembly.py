@@ -1,0 +1,94 @@
+"""From the pieces of a whole state to a checkpoint, in the caller. `resuming` is the way back.
+
+Weights, optimizer state and residuals are saved by parameter name, so they outlive a change of buckets,
+servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.device import Array
+from labkit.kvstore.traits import Traits
+from labkit.nn.model import LayerInfo
+from labkit.record.checkpoint import ANYONE, Checkpoint, Part, Piece
+from labkit.training.progress import Place
+
+_SAVED = ("step", "seen", "epoch", "losses", "loss_scale", "t", "own")  # of each worker's info
+
+
+@dataclass
+class Assembly:
+    layers: Sequence[LayerInfo]
+    traits: Traits
+    samples: int | None  # in the training set; a `Profile` has none, and no values to save
+
+    def join(self, pieces: list[Piece], starts: Sequence[Place]) -> Checkpoint:
+        """`starts` are where the group's workers began."""
+        [replica] = [piece for piece in pieces if piece.label.kind == "replica"]
+        shards = [piece for piece in pieces if piece.label.kind == "shards"]
+        own = _by_worker(pieces, len(starts))
+
+        info = [{name: piece.info[name] for name in _SAVED} for piece in own]
+        info[0]["exported"] = replica.info["exported"]
+        for piece in shards:
+            info[0]["t"] = info[0]["t"] | piece.info["t"]
+        if not self.traits.in_step:
+            for rank, start in enumerate(starts):
+                info[rank] |= self._place_on_servers(shards, rank, start)._asdict()
+
+        tensors = self._tensors(replica, shards, own) if self.samples else {}
+        return Checkpoint(min(each["step"] for each in info), info, tensors)
+
+    def _place_on_servers(self, shards: list[Piece], rank: int, start: Place) -> Place:
+        """An async worker's step counts once every shard has applied its push."""
+        reached = [shard.get(rank) for piece in shards for shard in piece.info["reached"]]
+        if None in reached:
+            return start
+        step, seen = min(reached)
+        return Place(step, seen, epoch=(seen - 1) // self.samples if self.samples else 0)
+
+    def _tensors(self, replica: Piece, shards: list[Piece], own: list[Piece]) -> dict[str, Array]:
+        tensors = {}
+        flats: dict[str, Array] = {}  # each laid out like the weights
+        size = sum(layer.size for layer in self.layers)
+        for rank, piece in [*enumerate(own), *((0, piece) for piece in [replica, *shards])]:
+            for part, values in piece.arrays.items():
+                is_shared = part.name.startswith("optimizer/") and not self.traits.local
+                name = f"{0 if is_shared else rank}/{part.name}"
+                if not part.bucket:
+                    tensors[name] = values
+                    continue
+                if name not in flats:
+                    flats[name] = np.zeros(size, values.dtype)
+                start = replica.info["buckets"][part.bucket] + part.start
+                flats[name][start : start + values.size] = values
+
+        for kind, flat in flats.items():
+            start = 0
+            for layer in self.layers:
+                for name, shape in layer.tensors.items():
+                    stop = start + math.prod(shape)
+                    tensors[f"{kind}/{name}"] = flat[start:stop].reshape(shape)
+                    start = stop
+        return tensors
+
+
+def _by_worker(pieces: list[Piece], workers: int) -> list[Piece]:
+    """A worker with no piece gets another's, less what a compressor had kept for that one."""
+    own = {piece.label.owner: piece for piece in pieces if piece.label.kind == "own"}
+    other = own.get(ANYONE) or own[min(own)]
+    buffers: dict[Part, Any] = {
+        part: values for part, values in other.arrays.items() if part.name.startswith("buffers/")
+    }
+    stand_in = Piece(other.label, other.info | {"own": {}}, buffers)
+    return [own.get(rank, stand_in) for rank in range(workers)]
+
+
+def is_finite(checkpoint: Checkpoint) -> bool:
+    """A run that has diverged keeps its last good checkpoint."""
+    weights = (values for name, values in checkpoint.tensors.items() if name.split("/")[1] == "weights")
+    return all(np.isfinite(values).all() for values in weights)
