@@ -10,7 +10,7 @@ from labkit.analysis.steady import SteadyState
 from labkit.analysis.summary import duration
 from labkit.config import units
 from labkit.errors import counted
-from labkit.record.record import Record
+from labkit.record.record import Record, by_rank
 from labkit.record.regroups import Regroup
 
 LARGE_SHARE = 0.15  # of a run's time; less is not a bottleneck
@@ -67,9 +67,7 @@ def _advice(steady: SteadyState) -> str:
     Interval" (1974).
     """
     record = steady.record
-    step = float((steady.steps["length"]).median())
-    if "checkpoint" in steady.phases:
-        step = float((steady.phases.sum(axis=1) - steady.phases["checkpoint"]).median())
+    step = _step_without_stalls(record)
     costs = checkpoint_costs(record)
     cost = float(np.median(costs.copying)) if len(costs.times) else step
     writing = float(np.median(costs.writing)) if len(costs.times) else 0.0
@@ -78,6 +76,13 @@ def _advice(steady: SteadyState) -> str:
     best = cost / _CHEAP if between_failures is None else math.sqrt(2 * cost * between_failures)
     steps = max(math.ceil(max(best, _ROOM_TO_WRITE * writing) / step), 1)
     return f"The best interval is about checkpoint_every={steps} ({duration(steps * step)})."
+
+
+def _step_without_stalls(record: Record) -> float:
+    """A worker's checkpoint falls between its own steps, but within those of the workers that wait for it."""
+    steps = record.columns("steps")
+    seconds = steps["end"] - steps["start"]
+    return min(float(np.median(seconds[rows])) for rows in by_rank(steps["rank"]))
 
 
 def _time_between_failures(record: Record) -> float | None:

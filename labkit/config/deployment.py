@@ -21,7 +21,7 @@ class Deployment(Group):
     workers: Annotated[
         Count,
         About(
-            f"Each has one GPU or core. At most {MOST_RANKS:,}",
+            "Each has one GPU or core",
             live=True,
             affects_speed=True,
             affects_layout=True,
@@ -30,7 +30,7 @@ class Deployment(Group):
     servers: Annotated[
         Index,
         About(
-            f"A store without servers ignores it. At most {MOST_RANKS:,}",
+            "A store without servers ignores it",
             default="1; 0 for `spmd`",
             affects_speed=True,
             affects_layout=True,

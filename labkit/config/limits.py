@@ -2,7 +2,8 @@
 
 from labkit.errors import ConfigError
 
-MOST_RANKS = 16_384  # workers, and also servers
+MOST_RANKS = 131_072  # workers, and also servers
+MOST_VIRTUAL_RANKS = 16_384
 MOST_LAYERS = 10_000
 MOST_PASSES = 65_536  # in a step of one worker
 MOST_SAMPLES = 2**31 - 1  # in a step of all workers

@@ -82,10 +82,11 @@ class SaveState:
 
 
 @dataclass(kw_only=True)
-class SetLeads(ShardRequest):
-    """Async workers are going on from different steps. Each is so many ahead of the slowest."""
+class RestorePlaces(ShardRequest):
+    """Async workers are going on from different steps."""
 
-    leads: list[int]
+    leads: list[int]  # by rank, how many steps it is ahead of the slowest
+    reached: list[list[int]]  # as in `Shard`. A push may have got to this shard and not to the others
 
 
 @dataclass(kw_only=True)

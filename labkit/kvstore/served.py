@@ -26,12 +26,13 @@ from labkit.kvstore.messages import (
     Init,
     ReadState,
     ResetState,
+    RestorePlaces,
     SaveState,
-    SetLeads,
     ShardName,
     WriteState,
 )
 from labkit.kvstore.placement import place, shapes_between
+from labkit.kvstore.server_state import name_in_checkpoint
 from labkit.kvstore.store import OwnState, Store
 from labkit.kvstore.traits import Traits, built_in
 from labkit.kvstore.update import Update, slots_of
@@ -180,11 +181,14 @@ class ServerStore(Store):
             request = SaveState(step=step, snapshot=snapshot and not live, live=live, checkpoint=checkpoint)
             self._client.tell_every_server(request)
 
-    def restore_leads(self, key: str, leads: list[int]) -> None:
+    def restore_places(self, key: str, leads: list[int], reached: dict[str, list[list[int]]]) -> None:
         self.pushed[key] = leads[self.comm.rank]
         if self.comm.rank == 0:
             for shard in self._keys[key].shards:
-                self._client.ask_and_wait(shard.server, SetLeads(shard=shard.name, leads=leads))
+                request = RestorePlaces(
+                    shard=shard.name, leads=leads, reached=reached[name_in_checkpoint(shard.name)]
+                )
+                self._client.ask_and_wait(shard.server, request)
 
     def own_state(self, key: str) -> OwnState:
         states = [shard.codec.state for shard in self._keys[key].shards if shard.codec]

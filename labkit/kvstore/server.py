@@ -1,6 +1,6 @@
 """The parameter server: one loop that serves every store. `shard` says when to update, and when to answer."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,8 @@ from labkit.kvstore.messages import (
     Received,
     Reply,
     ResetState,
+    RestorePlaces,
     SaveState,
-    SetLeads,
     ShardName,
     WriteState,
     decode,
@@ -101,8 +101,8 @@ class Server:
             case ReadState():
                 self.shards[request.shard].readers.append(received)
                 self._answer_readers(self.shards[request.shard])
-            case SetLeads():
-                self.shards[request.shard].applied = Counter(dict(enumerate(request.leads)))
+            case RestorePlaces():
+                self.shards[request.shard].restore_places(request.leads, request.reached)
                 self._reply(received, NOTHING)
             case ResetState() | WriteState():
                 self._restore_state(self.shards[request.shard], received)

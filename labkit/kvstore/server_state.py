@@ -2,14 +2,19 @@
 
 from collections.abc import Collection
 
+from labkit.kvstore.messages import ShardName
 from labkit.kvstore.shard import Shard
 from labkit.kvstore.update import slots_of
 from labkit.record.checkpoint import Label, Part, Piece
 
 
+def name_in_checkpoint(shard: ShardName) -> str:
+    return f"{shard.key} from {shard.start}"
+
+
 def piece_of(shards: Collection[Shard], address: int, step: int) -> Piece:
     """Its arrays are the shards' own, and not copies."""
-    piece = Piece(Label(step, "shards", address, address), {"t": {}, "reached": []})
+    piece = Piece(Label(step, "shards", address, address), {"t": {}, "reached": {}})
     for shard in shards:
         key, start = shard.name.key, shard.name.start
         piece.info["t"][key] = shard.state.get("t", 0)
@@ -17,5 +22,5 @@ def piece_of(shards: Collection[Shard], address: int, step: int) -> Piece:
             piece.arrays[Part(f"optimizer/{slot}", key, start)] = values
         if not shard.synchronous:  # else every worker has these weights, and all are at one step
             piece.arrays[Part("weights", key, start)] = shard.value
-            piece.info["reached"].append(dict(shard.reached))
+            piece.info["reached"][name_in_checkpoint(shard.name)] = dict(shard.reached)
     return piece

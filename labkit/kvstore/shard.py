@@ -44,10 +44,20 @@ class Shard:
     reached: dict[int, tuple[int, int]] = field(default_factory=dict)  # its next step, and `Update.seen`
     pulled: dict[int, Snapshot] = field(default_factory=dict)
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the last push
+    _applied_before: dict[int, int] = field(default_factory=dict)  # as `reached`, at a restart
 
     @property
     def synchronous(self) -> bool:
         return self.max_lag is None
+
+    def restore_places(self, leads: list[int], reached: list[list[int]]) -> None:
+        self.applied = Counter(dict(enumerate(leads)))
+        self.reached = {rank: (step, seen) for rank, (step, seen) in enumerate(reached)}
+        self._applied_before = {rank: step for rank, (step, _) in self.reached.items()}
+
+    def has_applied(self, rank: int, step: int) -> bool:
+        """Whether it got this push before a restart, when another shard did not."""
+        return 0 <= step < self._applied_before.get(rank, 0)
 
     def add_push(self, push: Received) -> None:
         self.queued.setdefault(push.rank, deque()).append(push)

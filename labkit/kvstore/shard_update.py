@@ -26,6 +26,9 @@ class ShardUpdater:
     def apply(self, shard: Shard, pushes: list[Received]) -> None:
         update = _agreed_update(shard, pushes)
         current_lane().step = update.step
+        if shard.has_applied(pushes[0].rank, update.step):
+            pushes[0].message.read()
+            return
         wait_all(shard.lent)  # earlier replies may still be reading the value
         shard.lent.clear()
 

@@ -100,8 +100,9 @@ class Store(ABC):
     def save_on_servers(self, step: int, snapshot: bool, checkpoint: bool) -> None:  # noqa: B027
         """All workers call it between two steps, to have any servers save what they hold."""
 
-    def restore_leads(self, key: str, leads: list[int]) -> None:  # noqa: B027
-        """All workers call it if they go on from different steps, with each one's lead over the slowest."""
+    def restore_places(self, key: str, leads: list[int], reached: dict[str, list[list[int]]]) -> None:
+        """Async workers call it to go on from their own steps. See `RestorePlaces`."""
+        raise NotImplementedError
 
     @abstractmethod
     def own_state(self, key: str) -> OwnState: ...

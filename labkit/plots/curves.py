@@ -7,6 +7,7 @@ import numpy as np
 from labkit.device import Array
 from labkit.record.events import Columns
 from labkit.record.record import Record, by_rank
+from labkit.record.regroups import group_numbers
 
 _MOST_BINS = 120  # of time, for throughput and loss
 _STEPS_A_BIN = 2  # at least
@@ -34,19 +35,24 @@ def curves(record: Record) -> Curves:
     workers = by_rank(steps["rank"])
     # While a run is live, the ranks' latest rows arrive at different times; stop where all have reported.
     ends = [steps["end"][rows[-1]] for rows in workers]
-    end = min(ends) if record.horizon < np.inf else max(ends)
+    of_this_group = [end for end in ends if end > record.last_regroup] or ends
+    end = min(of_this_group) if record.horizon < np.inf else max(ends)
     most_steps = max(len(rows) for rows in workers)
     bins = int(np.clip(most_steps // _STEPS_A_BIN, 1, _MOST_BINS))
     edges = np.linspace(steps["start"].min(), end, bins + 1)
-    return Curves(_throughput(steps, workers, edges), _loss(steps, edges), accuracy)
+    return Curves(_throughput(record, steps, workers, edges), _loss(steps, edges), accuracy)
 
 
-def _throughput(steps: Columns, workers: list[Array], edges: Array) -> Curve:
+def _throughput(record: Record, steps: Columns, workers: list[Array], edges: Array) -> Curve:
     """Samples a second in each bin. A step's samples are spread evenly over its length."""
     samples_by_edge = np.zeros(len(edges))
     for rows in workers:
         times = np.concatenate([steps["start"][rows[:1]], steps["end"][rows]])
         samples_so_far = np.concatenate([[0], np.cumsum(steps["samples"][rows])])
+        # Nothing is trained between one group's last step and the next group's first.
+        firsts = 1 + np.flatnonzero(np.diff(group_numbers(steps["start"][rows], record.info.regroups)))
+        times = np.insert(times, firsts + 1, steps["start"][rows[firsts]])
+        samples_so_far = np.insert(samples_so_far, firsts + 1, samples_so_far[firsts])
         samples_by_edge += np.interp(edges, times, samples_so_far)
     speeds = np.diff(samples_by_edge) / np.diff(edges)
     return Curve(edges, np.concatenate([speeds[:1], speeds]))  # the first bin's speed is at both its edges

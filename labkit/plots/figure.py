@@ -23,7 +23,7 @@ from PIL import Image
 
 from labkit.errors import counted
 from labkit.plots.curves import Curves, curves
-from labkit.plots.style import GUIDE_LINE, change_label, literal, remark, run_colour, tidy
+from labkit.plots.style import GUIDE_LINE, PHASES, change_label, literal, remark, run_colour, tidy
 from labkit.plots.timeline import Timeline, Window
 from labkit.record.record import Record, RunInfo
 
@@ -155,6 +155,7 @@ class RunFigure:
         self._explain_blanks(latest.info)
         self._draw_legend(lines, labels or [label(record) for record in records])
         self._mark_changes(latest)
+        self._mark_failures(latest)
         if self._has_timeline:
             self.timeline.draw(latest, during)
         return self.figure
@@ -285,6 +286,12 @@ class RunFigure:
             text = labelled.text(mark.time, 0.03, change_label(mark.settings), fontsize=7.5, rotation=90)
             text.set(transform=labelled.get_xaxis_transform(), horizontalalignment="right", clip_on=True)
             self._drawn.append(text)
+
+    def _mark_failures(self, record: Record) -> None:
+        """A cross on the time axis of the throughput, for each."""
+        if times := [regroup.time for regroup in record.info.regroups if regroup.cause]:
+            style: dict[str, Any] = {"color": PHASES["repeated"], "markersize": 5, "clip_on": False}
+            self._drawn += self._plots.throughput.plot(times, [0] * len(times), "x", **style)
 
 
 def label(record: Record) -> str:

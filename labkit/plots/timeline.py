@@ -59,6 +59,8 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
         return Window(spans["start"].min(), spans["end"].max(), step=-1)
 
     chosen = last is not None
+    if not (chosen or record.info.live) and (failure := _around_latest_failure(record, count)):
+        return failure
     rows = np.flatnonzero(steps["step"] <= last) if chosen else _while_all_train(record)
     if not len(rows):
         rows = np.array([steps["end"].argmin()])
@@ -68,12 +70,28 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
     return Window(steps["start"][first], steps["end"][final], int(steps["step"][final]), chosen)
 
 
+def _around_latest_failure(record: Record, count: int) -> Window | None:
+    """From rank 0's last few steps that were kept, to its first few in the next group."""
+    failures = [regroup for regroup in record.info.regroups if regroup.cause]
+    if not failures:
+        return None
+    failure = failures[-1]
+    steps = record.columns("steps")
+    own = steps["rank"] == 0
+    before = np.flatnonzero(own & (steps["start"] < failure.noticed))[-count:]
+    after = np.flatnonzero(own & (steps["start"] >= failure.noticed))[:count]
+    if not len(after):
+        return None
+    start = steps["start"][before].min(initial=failure.time) if len(before) else 0.0
+    return Window(start, steps["end"][after[-1]], int(steps["step"][after[-1]]))
+
+
 def _while_all_train(record: Record) -> Array:
     """The rows of `steps` that ended while every worker was still training and reporting."""
     steps = record.columns("steps")
     last_ends = np.zeros(steps["rank"].max() + 1)
     np.maximum.at(last_ends, steps["rank"], steps["end"])
-    until = min(last_ends[last_ends > 0].min(), record.horizon)
+    until = min(last_ends[last_ends > record.last_regroup].min(initial=math.inf), record.horizon)
 
     spans = record.columns("spans")
     some_on_disk = record.count("spans") > len(spans["end"])
@@ -205,15 +223,16 @@ class Timeline:
     def _label_phases(self, phases: dict[str, str]) -> None:
         if phases != self._phases:
             self._phases = phases
+            is_crowded = len(phases) > 11
             self._axes.legend(
                 handles=[Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()],
                 loc="lower right",
                 bbox_to_anchor=(1, 1),
-                ncols=max(min(len(phases), 11), 1),
+                ncols=max(min(len(phases), 14), 1),
                 frameon=False,
-                fontsize=8.5,
+                fontsize=7.5 if is_crowded else 8.5,
                 handlelength=1,
                 handletextpad=0.4,
-                columnspacing=1.1,
+                columnspacing=0.6 if is_crowded else 1.1,
                 borderaxespad=0,
             )

@@ -46,7 +46,7 @@ class Journal:
         self.folder = folder
         self._record = record
         self._is_copy = is_copy
-        self._has_index = False
+        self._index_written_at: int | None = None
         self._tables = {name: TableEntry.of(table) for name, table in record.tables.items()}
         self._rows_saved = dict.fromkeys(record.tables, 0)
         self._file_numbers = {"part": count(), "checkpoint": count()}
@@ -77,7 +77,7 @@ class Journal:
         self._write_checkpoint(checkpoint)
         index = self._index(info)
         write_atomically(self.folder / INDEX_FILE, encode_index(index))
-        self._has_index = True
+        self._index_written_at = self._index_changed_at()
         if not self._is_copy:
             record.read_checkpoint = partial(read_checkpoint, self.folder, index.run_id)
             record.let_go_of(checkpoint)
@@ -87,8 +87,13 @@ class Journal:
 
     def _check_folder_is_ours(self) -> None:
         """If it was deleted, a later run of the same name may have made it anew."""
-        if self._has_index and not holds_run(self.folder, self._record.info.id):
+        is_untouched = self._index_written_at in (None, self._index_changed_at())
+        if not (is_untouched or holds_run(self.folder, self._record.info.id)):
             raise FileNotFoundError(errno.ENOENT, "its folder was deleted")
+
+    def _index_changed_at(self) -> int:
+        index = self.folder / INDEX_FILE
+        return index.stat().st_mtime_ns if index.exists() else -1
 
     def _index(self, info: dict[str, Any]) -> Index:
         return Index.model_construct(

@@ -115,6 +115,7 @@ def _read_record(folder: Path, index: Index) -> Record:
     for batch in _read_parts(folder, index):
         record.add(batch)
     record.read_checkpoint = partial(read_checkpoint, folder, index.run_id)
+    record.has_checkpoint = index.checkpoint is not None
     unknown_files = sorted(index.files.keys() - index.known_files())
     record.unknown = Unknown(
         info=index.unknown_info(),

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SPANS_HELD = 200_000  # a long run keeps at least this many in memory; older ones are only on disk
 _FEWEST_SPANS_DROPPED = 100_000  # dropping copies the spans that stay, so it is done seldom
+_SMALL_CHECKPOINT = 16e6  # bytes
 _OLDEST_SPANS = 1000  # spans arrive only roughly in order, so this many tell how far back the held ones go
 
 
@@ -108,6 +109,8 @@ class Record:
         self.horizon = float("inf")  # of a live run: every rank has reported all up to this time
         self.unsaved: Checkpoint | None = None  # the latest, until a journal has written it
         self.read_checkpoint: Callable[[], Checkpoint | None] = lambda: None  # the latest on disk
+        self.has_checkpoint = False  # on disk
+        self._spare_checkpoint: Checkpoint | None = None  # the same, if it is small enough to keep
         self._read_spans: Callable[[], Iterable[Columns]] = lambda: []  # those on disk, part by part
         self._rows = {name: _GrowingColumns(table) for name, table in tables.items()}
         self._words: dict[str, int] = {}  # the position of each
@@ -136,11 +139,33 @@ class Record:
         with self._lock:
             if self.unsaved is saved:
                 self.unsaved = None
+            if saved:
+                is_small = sum(tensor.nbytes for tensor in saved.tensors.values()) <= _SMALL_CHECKPOINT
+                self._spare_checkpoint = saved if is_small else None
+                self.has_checkpoint = True
+
+    def lose_folder(self) -> list[str]:
+        """Its folder has been deleted, so make do with what is in memory. Return what is lost, in words."""
+        with self._lock:
+            lost = []
+            if self.has_checkpoint and not (self.unsaved or self._spare_checkpoint):
+                lost.append("its checkpoint")
+                self.has_checkpoint = False
+            if self._rows["spans"].dropped:
+                lost.append("its oldest spans")
+                self._rows["spans"].dropped = 0
+            self.read_checkpoint = lambda: self._spare_checkpoint
+            return lost
 
     def add_regroup(self, regroup: Regroup) -> None:
         with self._lock:
             self.info.regroups = [*self.info.regroups, regroup]
             self._undone.clear()
+
+    @property
+    def last_regroup(self) -> float:
+        """The time after which all rows are of the latest group of ranks."""
+        return self.info.regroups[-1].noticed if self.info.regroups else 0.0
 
     def checkpoint(self) -> Checkpoint | None:
         """The latest, from memory or from the disk."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from labkit.config.deployment import Deployment
 from labkit.config.plain import to_plain
 from labkit.config.settings import Config, check_batch
 from labkit.errors import ConfigError, RunError
+from labkit.record.loading import holds_run
 from labkit.record.record import Record
 from labkit.runs import exiting
 from labkit.runs.driver import Driver
@@ -117,6 +119,13 @@ class RunHandle:
         if error := self.error:
             raise error
         return self
+
+    def _check_folder(self) -> None:
+        """Call this before reading what a run keeps only on disk."""
+        record, folder = self._record, self._path
+        is_gone = folder and (not folder.exists() or (self._driver and not holds_run(folder, record.info.id)))
+        if is_gone and (lost := record.lose_folder()):
+            warnings.warn(f"{folder} has been deleted, and with it {' and '.join(lost)}.", stacklevel=3)
 
     def _wait_for_end(self, seconds: float) -> bool:
         if self._driver is None:

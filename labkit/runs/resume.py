@@ -36,6 +36,7 @@ class EarlierRun:
     def __init__(self, resume: Any):
         self._run = run_to_resume(resume)
         self._info = self._run._record.info
+        self._run._check_folder()
         checkpoint = self._run._record.checkpoint()
         if checkpoint is None:
             raise ConfigError(

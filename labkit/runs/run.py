@@ -62,6 +62,7 @@ class Run(RunHandle):
     @property
     def spans(self) -> "pd.DataFrame":
         """A row for each phase of work and each transfer."""
+        self._check_folder()
         return self._record.frame("spans")
 
     @property
@@ -144,6 +145,7 @@ class Run(RunHandle):
     def save(self, path: _PathLike) -> Path:
         """Write a copy of the run to a new folder."""
         path = Path(path).expanduser()
+        self._check_folder()
         save_run(self._record, path)
         return path
 

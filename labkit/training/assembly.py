@@ -37,18 +37,18 @@ class Assembly:
         for piece in shards:
             info[0]["t"] = info[0]["t"] | piece.info["t"]
         if not self.traits.in_step:
+            reached = info[0]["reached"] = _reached_by_shard(shards, starts)
             for rank, start in enumerate(starts):
-                info[rank] |= self._place_on_servers(shards, rank, start)._asdict()
+                info[rank] |= self._place_on_servers(reached, rank, start)._asdict()
 
         tensors = self._tensors(replica, shards, own) if self.samples else {}
         return Checkpoint(min(each["step"] for each in info), info, tensors)
 
-    def _place_on_servers(self, shards: list[Piece], rank: int, start: Place) -> Place:
+    def _place_on_servers(self, reached: dict[str, list[list[int]]], rank: int, start: Place) -> Place:
         """An async worker's step counts once every shard has applied its push."""
-        reached = [shard.get(rank) for piece in shards for shard in piece.info["reached"]]
-        if None in reached:
+        step, seen = min(by_rank[rank] for by_rank in reached.values())
+        if step == start.step:
             return start
-        step, seen = min(reached)
         return Place(step, seen, epoch=(seen - 1) // self.samples if self.samples else 0)
 
     def _tensors(self, replica: Piece, shards: list[Piece], own: list[Piece]) -> dict[str, Array]:
@@ -75,6 +75,15 @@ class Assembly:
                     tensors[f"{kind}/{name}"] = flat[start:stop].reshape(shape)
                     start = stop
         return tensors
+
+
+def _reached_by_shard(shards: list[Piece], starts: Sequence[Place]) -> dict[str, list[list[int]]]:
+    """For each shard and async worker, the first step not yet applied, and the samples before that."""
+    return {
+        shard: [list(reached.get(rank, (start.step, start.seen))) for rank, start in enumerate(starts)]
+        for piece in shards
+        for shard, reached in piece.info["reached"].items()
+    }
 
 
 def _by_worker(pieces: list[Piece], workers: int) -> list[Piece]:

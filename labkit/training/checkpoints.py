@@ -5,6 +5,8 @@ Nothing random needs saving: shuffles and dropout follow from the seed and the s
 
 from typing import Any
 
+import numpy as np
+
 from labkit.comm.comm import Comm
 from labkit.comm.saving import StateSaver
 from labkit.config.settings import Config
@@ -16,6 +18,7 @@ from labkit.training.neighbour import swap_with_neighbours
 from labkit.training.plain_state import flatten
 from labkit.training.precision import LossScale
 from labkit.training.progress import Progress
+from labkit.training.resuming import OWN_OPTIMIZER
 
 
 class Checkpointer:
@@ -43,7 +46,8 @@ class Checkpointer:
         }
         # Whether workers may all have the same state, and whether that is certain without asking them.
         self._may_be_alike = self._store.identical and not self._store.traits.shards_state
-        has_extras = model.buffers or config.compression or not isinstance(config.kvstore, str)
+        self._is_users_strategy = not isinstance(config.kvstore, str)
+        has_extras = model.buffers or config.compression or self._is_users_strategy
         self._are_alike = self._may_be_alike and not has_extras
 
     def save(self, checkpoint: bool, final: bool = False) -> None:
@@ -76,18 +80,22 @@ class Checkpointer:
         traits = self._store.traits
         has_weights = own if traits.local else replica
         has_optimizer = own if traits.local or traits.shards_state else replica
+        is_irregular = self._is_users_strategy and self._optimizer_is_irregular()
         others: dict[str, Array] = {}  # the arrays in a strategy's or a compressor's state
         for bucket in self._exchange.buckets:
             key = bucket.key
             if traits.in_step:  # else the servers have newer ones
                 has_weights.arrays[Part("weights", key)] = bucket.weights
 
+            residual, rest = self._store.own_state(key)
             held = self._store.held_state(key)
             own.info["t"][key] = held.updates
-            for slot, values in held.slots.items():
-                has_optimizer.arrays[Part(f"optimizer/{slot}", key, held.start)] = values
+            if is_irregular:
+                rest = rest | {OWN_OPTIMIZER: held.slots | {"t": held.updates}}
+            else:
+                for slot, values in held.slots.items():
+                    has_optimizer.arrays[Part(f"optimizer/{slot}", key, held.start)] = values
 
-            residual, rest = self._store.own_state(key)
             if residual is not None:
                 own.arrays[Part("residual", key)] = residual
             own.info["own"][key] = flatten(rest, others)
@@ -96,6 +104,20 @@ class Checkpointer:
         own.arrays |= {Part(name): values for name, values in others.items()}
         own.arrays |= {Part(f"buffers/{name}"): values for name, values in self._model.buffers.items()}
         return own, replica
+
+    def _optimizer_is_irregular(self) -> bool:
+        """A strategy may update only some of a bucket, or only on some ranks. Each must then keep its own."""
+        traits = self._store.traits
+        if traits.shards_state:
+            return False
+        held = [(self._store.held_state(bucket.key), bucket) for bucket in self._exchange.buckets]
+        is_partial = any(
+            slot.size != bucket.weights.size for state, bucket in held for slot in state.slots.values()
+        )
+        if traits.local:
+            return is_partial
+        everyones = self._comm.allgather(np.array([is_partial, *(state.updates for state, _ in held)]))
+        return bool(everyones[:, 0].any() or (everyones != everyones[0]).any())
 
     def _place(self) -> dict[str, Any]:
         progress, scale = self._progress, self._loss_scale

@@ -90,7 +90,7 @@ class Worker:
         if resumption:
             if data:
                 resumption.restore_store(self.model, store, self.exchange.buckets)
-            resumption.restore_leads(store, self.exchange.buckets)
+            resumption.restore_places(store, self.exchange.buckets)
             resumption.restore_progress(comm, self.progress, loss_scale)
         self.steering = Steering(comm, config, store.traits.in_step, briefing, self.progress.step)
 

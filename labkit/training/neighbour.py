@@ -15,7 +15,7 @@ def swap_with_neighbours(comm: Comm, own: Piece) -> list[Piece]:
     """Return the left neighbour's piece, or nothing if it has more of its own than buffers."""
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     buffers = {} if own.info["private"] else own.with_arrays(on_host).arrays
-    outline = [own.info["private"], own.info["t"], [buffer.nbytes for buffer in buffers.values()]]
+    outline = [own.info["private"], [buffer.nbytes for buffer in buffers.values()]]
     content = b"".join(buffer.tobytes() for buffer in buffers.values())
 
     comm.send(np.frombuffer(content, "uint8"), right, outline)

@@ -16,6 +16,8 @@ from labkit.training.plain_state import unflatten
 from labkit.training.precision import LossScale
 from labkit.training.progress import Losses, Place, Progress
 
+OWN_OPTIMIZER = "labkit: optimizer"  # in a worker's own state: an optimizer's that no other worker shares
+
 
 @dataclass
 class Resumption:
@@ -68,16 +70,21 @@ class Resumption:
         slots = self._optimizer_slots(model, source)
         residual = self._residuals(model, store).get(rank)
         for bucket in buckets:
+            own = self._own_state(model, bucket, rank)
+            own_optimizer = own.pop(OWN_OPTIMIZER, None)
             state = {slot: flat[bucket.part] for slot, flat in slots.items()}
-            store.restore_optimizer_state(bucket.key, state | {"t": self._updates(bucket, source)})
+            state["t"] = self._updates(bucket, source)
+            store.restore_optimizer_state(
+                bucket.key, own_optimizer if own_optimizer and self.same_optimizer else state
+            )
             owed = None if residual is None else beside(model.weights, residual[bucket.part])
-            store.restore_own_state(bucket.key, OwnState(owed, self._own_state(model, bucket, rank)))
+            store.restore_own_state(bucket.key, OwnState(owed, own))
 
-    def restore_leads(self, store: Store, buckets: list[Bucket]) -> None:
-        leads = [place.step - self.checkpoint.step for place in self.places(store.comm.size)]
-        if any(leads):
+    def restore_places(self, store: Store, buckets: list[Bucket]) -> None:
+        if self.same_run and not store.traits.in_step:
+            leads = [place.step - self.checkpoint.step for place in self.places(store.comm.size)]
             for bucket in buckets:
-                store.restore_leads(bucket.key, leads)
+                store.restore_places(bucket.key, leads, self.checkpoint.info[0]["reached"])
 
     def restore_progress(self, comm: Comm, progress: Progress, loss_scale: LossScale) -> None:
         progress.step, progress.sampler.seen, progress.epoch = self.places(comm.size)[comm.rank]

@@ -179,7 +179,7 @@ def test_a_rank_killed_at_an_awkward_moment(role, rank, moment):
         from labkit.kvstore.served import ServerStore
         from labkit.kvstore.server import Server
 
-        owner, name = (ServerStore, "own_state") if role == "worker" else (Server, "_answer_state")
+        owner, name = (ServerStore, "own_state") if role == "worker" else (Server, "_save_state")
         original = getattr(owner, name)
 
         def deadly(self, *args):

@@ -124,7 +124,8 @@ def resume_version_1(**settings):
 
 
 def test_a_checkpoint_of_format_version_1_trains_on_as_under_the_release_that_saved_it():
-    run = resume_version_1(steps=6)
+    assert set(resume_version_1(steps=3).steps.lr) == {0.02}  # a live change, which 0.1.0 forgot
+    run = resume_version_1(steps=6, lr=0.03)
     # What labkit 0.1.0 gives. They depend on the saved weights, momentum, residuals and place in the data.
     losses = [2.434941, 2.43302, 2.332313, 2.342784, 2.340405, 2.388881, 2.324773, 2.351755]
     bias = [

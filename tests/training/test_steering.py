@@ -57,18 +57,19 @@ def test_a_time_limit_finishes_the_run(runtime):
     assert run.steps.query("rank == 0").start.iloc[-3] < 0.3 <= run.epochs.time.iloc[-1]
 
 
-def test_stop_becomes_an_abort_if_a_step_never_ends():
+def test_stop_becomes_an_abort_if_a_step_never_ends(monkeypatch):
+    monkeypatch.setattr("labkit.runs.driver._GRACE", 3.0)
     run = labkit.launch(stragglers=[labkit.Straggler(delay=1000)])
     until(lambda: len(run.spans))
     run.stop()
-    assert "stopped: aborted within a step, so it has no final weights" in repr(run.wait(30))
+    assert "stopped: cut off, with its weights from before step 0" in repr(run.wait(30))
     assert_clean()
 
 
 def test_bad_changes_are_refused_and_the_run_goes_on():
     run = labkit.launch(max_seconds=100)
     for change, message in [
-        ({"workers": 3}, "workers cannot change in a running job"),
+        ({"servers": 3}, "servers cannot change in a running job"),
         ({"lr": -1}, "lr=-1 is not valid"),
         ({"batch_size": 1000}, "exceeds the 1438 training samples"),
         ({"stragglers": [labkit.Straggler(rank=2, delay=1)]}, "there is no worker 2"),

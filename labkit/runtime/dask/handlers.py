@@ -20,11 +20,11 @@ from distributed.comm.addressing import get_address_host
 
 from labkit import __version__
 from labkit.config.deployment import Deployment
-from labkit.record.checkpoint import Label, Piece
+from labkit.record.checkpoint import Label
 from labkit.runtime.dask.gpu_claims import Claim, count_claims
 from labkit.runtime.dask.gpu_recovery import GpuRecovery
 from labkit.runtime.dask.gpus import NO_CUPY, GpuList, find_gpus, has_cupy
-from labkit.runtime.dask.protocol import DaskWorkerInfo, Report, ReserveReply, ReserveRequest
+from labkit.runtime.dask.protocol import DaskWorkerInfo, Parcel, Report, ReserveReply, ReserveRequest
 from labkit.runtime.dask.rank_process import RankProcess
 from labkit.runtime.execution import Change
 from labkit.transport.mpi import world_rank
@@ -180,10 +180,10 @@ def labkit_die(run_id: str, dask_worker: Worker) -> None:
         psutil.Process().kill()
 
 
-def labkit_rescue(run_id: str, labels: list[Label], dask_worker: Worker) -> list[Piece]:
+def labkit_rescue(run_id: str, labels: list[Label], dask_worker: Worker) -> Parcel:
     """Return these pieces of a run that has been released, and forget the rest."""
     process = _state_of(dask_worker).ended.pop(run_id, None)
-    return process.hand_over(labels) if process else []
+    return Parcel(process.hand_over(labels) if process else [])
 
 
 async def labkit_release(run_id: str, timeout: float, rescue: bool, dask_worker: Worker) -> Report | None:

@@ -1,15 +1,21 @@
 """What the caller and the Dask workers send each other."""
 
+import pickle
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
+
+from distributed.protocol.serialize import dask_deserialize, dask_serialize
 
 from labkit.config.fault import Fault
-from labkit.record.checkpoint import Label
+from labkit.record.checkpoint import Label, Piece
 from labkit.record.events import EventBatch
 from labkit.runtime.dask.gpus import GpuList
 from labkit.runtime.deadlock import Stall
 from labkit.runtime.failure import Failure
 from labkit.runtime.surroundings import Surroundings
+
+_LARGE = 1 << 16  # bytes
 
 
 @dataclass
@@ -85,3 +91,33 @@ class Report:
     failure: Failure | None
     libraries_used: set[str]
     held: list[Label]  # what the ranks had in memory, once they have stopped
+
+
+@dataclass
+class Parcel:
+    """The pieces that a Dask worker hands over after a failure."""
+
+    pieces: list[Piece]
+
+
+# Dask would pickle these with a copy of each array, and while it copied a checkpoint no rank could run.
+
+
+@dask_serialize.register((Report, Parcel))  # type: ignore[untyped-decorator]
+def _to_frames(message: Report | Parcel) -> tuple[dict[str, Any], list[Any]]:
+    large: list[memoryview] = []
+
+    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
+        is_small = buffer.raw().nbytes < _LARGE
+        if not is_small:
+            large.append(buffer.raw())
+        return is_small
+
+    content = pickle.dumps(message, protocol=5, buffer_callback=stays_in_the_pickle)
+    return {}, [content, *large]
+
+
+@dask_deserialize.register((Report, Parcel))  # type: ignore[untyped-decorator]
+def _from_frames(header: dict[str, Any], frames: list[Any]) -> Report | Parcel:
+    content, *large = frames
+    return pickle.loads(content, buffers=large)

@@ -21,7 +21,7 @@ def rescue(rpc: Rpc, run_id: str, job: Job, last_reports: dict[str, Report]) -> 
         for name, report in last_reports.items()
     ]
     futures.wait(calls, _ANSWER_TIME + max(job.memory) / _SLOWEST_SPEED)
-    pieces = [piece for call in calls if succeeded(call) for piece in call.result()]
+    pieces = [piece for call in calls if succeeded(call) for piece in call.result().pieces]
     for call in calls:
         call.cancel()
     return Rescued(labels, pieces)

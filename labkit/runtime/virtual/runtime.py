@@ -2,6 +2,7 @@
 
 from labkit.config.cluster import VirtualCluster
 from labkit.config.deployment import Deployment
+from labkit.config.limits import MOST_VIRTUAL_RANKS, check_size
 from labkit.errors import ConfigError
 from labkit.record.record import Record
 from labkit.runtime.execution import Execution
@@ -23,6 +24,8 @@ class VirtualRuntime(Runtime):
         self._idle: list[SimulationProcess] = []
 
     def check(self, deployment: Deployment) -> None:
+        check_size("On a virtual cluster, workers", deployment.workers, MOST_VIRTUAL_RANKS)
+        check_size("On a virtual cluster, servers", deployment.servers, MOST_VIRTUAL_RANKS)
         hosts_of(self._cluster, deployment)
         if deployment.device == "gpu":
             raise ConfigError("device is for real clusters; a VirtualCluster has gpu= instead.")
