@@ -32,7 +32,7 @@ ROW_A_SAMPLE = {
     "validation": 0,
     "scale_features": False,
     "momentum": 0,
-    "lr": 1,
+    "lr": 0.05,  # a sample then moves its row by 1e-3, and a gradient from newer weights differs by 1e-6
     "epochs": 1,
 }
 WITH_NORM = nn.Sequential(nn.Dense(16), nn.BatchNorm(), nn.ReLU(), nn.Dropout(), nn.Dense())
@@ -67,19 +67,21 @@ def draw(seed):
         rank = draws.randrange(servers if role == "server" else workers)
         kind = draws.choice(["kill", "kill", "freeze", "raise"])
         faults.append(labkit.Fault(rank=rank, step=draws.randrange(40), kind=kind, role=role))
+    hosts = workers + draws.randint(0, 2) if may_shrink and draws.random() < 0.5 else None
+    # This strikes anywhere within a step or a checkpoint. The seed is the weights' too, so it has to stay.
+    mtbf = f"{draws.uniform(10, 60) if hosts else draws.uniform(2, 30):.4f} ms"
     cluster = labkit.VirtualCluster(
-        hosts=workers + draws.randint(0, 1) if may_shrink and draws.random() < 0.5 else None,
-        mtbf=draws.choice([None, "20 ms", "5 ms"]),  # which strikes anywhere within a step or a checkpoint
+        hosts=hosts,
+        mtbf=mtbf if draws.random() < 0.7 else None,
         jitter=draws.choice([0, 0.3]),
         storage_bandwidth=draws.choice([None, "50 MB/s"]),
     )
     failures = {
         "cluster": cluster,
         "faults": faults,
-        "restarts": draws.choice([2, 100, 100, 100]),
+        "restarts": draws.choice([2, *[100] * 9]),
         "min_workers": draws.choice([1, 1, 2]),
         "checkpoint_every": draws.choice([None, 1, 7]),
-        "seed": 0,
     }
     return job, kvstore, workers, servers, failures
 
@@ -103,10 +105,6 @@ def unbroken(job, kvstore, workers, servers):
 def check(seed):
     """Run one schedule. Return how it ended, and how many failures it survived."""
     *job, failures = draw(seed)
-    # The seed of the weights must stay, so the times of the cluster's failures are varied through its mtbf.
-    if mtbf := failures["cluster"].mtbf:
-        stretched = f"{float(mtbf.split()[0]) * random.Random(seed).uniform(0.5, 2):.6f} ms"
-        failures["cluster"] = failures["cluster"].replace(mtbf=stretched)
     run = labkit.launch(**settings_of(*job), **failures)
     with suppress(labkit.RunError):
         run.wait(120)

@@ -113,3 +113,12 @@ def test_a_run_names_nccl_only_if_it_carried_something(stand_ins, settings):
     run = labkit.train(cluster=stand_ins, steps=2, **settings)
     assert carried(run)[0] == 0
     assert "nccl" not in repr(run)
+
+
+@pytest.mark.parametrize("kvstore", ["allreduce", "dist_sync"])
+def test_a_run_restarts_from_snapshots_that_were_on_the_gpus(on_gpus, kvstore):
+    model = labkit.nn.Sequential(labkit.nn.Dense(8), labkit.nn.BatchNorm(), labkit.nn.Dense())
+    settings = {"kvstore": kvstore, "model": model, "steps": 8, **on_gpus}
+    run = labkit.train(**settings, restarts=1, faults=labkit.Fault(rank=1, step=5, kind="raise"))
+    assert run.failures.source.tolist() == ["memory"]
+    assert distance(run, labkit.train(**settings)) < 1e-6

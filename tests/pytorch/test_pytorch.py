@@ -153,3 +153,13 @@ def test_a_module_can_be_profiled():
 def test_mistakes_are_refused_in_the_caller(settings, message):
     with pytest.raises(labkit.ConfigError, match=message):
         labkit.launch(**settings)
+
+
+def test_a_module_survives_a_failure_and_a_failed_run_has_its_whole_state_dict():
+    job = {"model": Awkward(), "kvstore": "allreduce", "cluster": VIRTUAL}
+    faults = [labkit.Fault(rank=0, step=3), labkit.Fault(rank=1, step=6)]
+    with pytest.raises(labkit.RunError, match="used up its 1 restart") as caught:
+        labkit.train(**job, restarts=1, faults=faults)
+    failed, whole = labkit.load(caught.value.run.path), labkit.train(**job, steps=6)
+    assert list(failed.weights) == list(Awkward().state_dict())
+    torch.testing.assert_close(failed.state_dict(), whole.state_dict(), rtol=0, atol=0)
