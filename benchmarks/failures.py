@@ -29,7 +29,9 @@ VICTIMS = {"allreduce": ["worker"], "dist_sync": ["worker", "server"], "dist_asy
 
 def cluster_with_a_spare():
     """Two workers, a server and a spare. Dask's nannies replace the dead ones, which become the spares."""
-    return Client(LocalCluster(n_workers=4, threads_per_worker=1, dashboard_address=None, silence_logs=50))
+    return Client(
+        LocalCluster(n_workers=4, threads_per_worker=1, dashboard_address="127.0.0.1:0", silence_logs=50)
+    )
 
 
 def kill(run, client, role):

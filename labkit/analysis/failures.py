@@ -31,7 +31,7 @@ def failures(steady: SteadyState) -> Finding | None:
         return None
     speedup = gain(spent.total, spent.on_failures)
     detecting = sum(failure.noticed - failure.time for failure in failed)
-    repeated = sum(max(failure.step - min(failure.next_steps), 0) for failure in failed)
+    repeated = sum(max(failure.step - failure.went_on_at, 0) for failure in failed)
     lost_steps = f"{counted(repeated, 'finished step')} had to be repeated" if steady.in_step else ""
     went_back = sum(failure.source != "memory" for failure in failed)
     sentence = (

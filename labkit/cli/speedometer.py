@@ -23,7 +23,7 @@ def print_speedometer(run: Run, every: int) -> None:
                 print(note, flush=True)
                 printed_note = note
             for regroup in run._record.info.regroups[regroups_printed:]:
-                print(f"{regroup.cause} Going on from step {min(regroup.next_steps)}.".lstrip(), flush=True)
+                print(f"{regroup.cause} Going on from step {regroup.went_on_at}.".lstrip(), flush=True)
                 regroups_printed += 1
             if lines := log.new_lines(ended=not run._record.info.live):
                 print("\n".join(lines), flush=True)

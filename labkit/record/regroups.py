@@ -21,12 +21,17 @@ class Regroup:
     cause: str  # a sentence; empty for a change of size
     role: str  # of the rank that failed
     rank: int
-    step: int  # the furthest that the group had come to
+    step: int  # at which that happened
     source: str  # of the state that the next group took: "memory", "checkpoint" or "start"
     next_steps: list[int]  # for each of this group's workers, its first step that does not count
     next_epoch: int  # the first whose row does not count
     rows: dict[str, int]  # how many each of `UNDONE_TABLES` had by then
     hosts: dict[str, list[str]]  # role -> the host of each of this group's ranks
+
+    @property
+    def went_on_at(self) -> int:
+        """The step of the worker that failed; or if it was no worker, of the slowest."""
+        return self.next_steps[self.rank] if self.role == "worker" else min(self.next_steps)
 
 
 def undone_rows(table: str, columns: dict[str, Any], regroups: Sequence[Regroup]) -> Any:

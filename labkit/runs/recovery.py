@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from labkit.config.fault import Fault
 from labkit.errors import RunError, counted
 from labkit.kvstore.registry import traits_of
@@ -102,11 +104,7 @@ class Recovery(Attempts):
         step = self._step_of(error, rescued)
         self._policy.use_restart(error, step, kept=min(place.step for place in self._ends()))
 
-        furthest = int(self._ledger.rows_of(self._group)["step"].max(initial=self._ends()[0].step - 1)) + 1
-        planted = [
-            fault.step for fault in self._struck if (fault.role, fault.rank) == (error.role, error.rank)
-        ]
-        self._regroup(source, planted[0] if planted else max(step or 0, furthest), error)
+        self._regroup(source, self._step_to_show(error, step), error)
         usual = len(self._group.starts) if self._in_step else 1
         self._fewest = self._config.min_workers or usual
         self._last_error = error
@@ -142,6 +140,19 @@ class Recovery(Attempts):
         if error.step is not None and not error.lost:
             return error.step if error.step >= 0 else self._group.starts[0].step - 1
         return max((label.step for label in rescued.labels if label.kind == "own"), default=None)
+
+    def _step_to_show(self, error: RankError, step: int | None) -> int:
+        """Async workers each have a step of their own. For a server, it is the slowest one's."""
+        assert self._group
+        for fault in self._struck:
+            if (fault.role, fault.rank) == (error.role, error.rank):
+                return fault.step
+        rows = self._ledger.rows_of(self._group)
+        reached = np.array([place.step for place in self._ends()])
+        np.maximum.at(reached, rows["rank"], rows["step"] + 1)
+        if self._in_step:
+            return max(step or 0, int(reached.max()))
+        return int(reached[error.rank] if error.role == "worker" else reached.min())
 
     def _ends(self) -> Sequence[Place]:
         """Where each of this group's workers stands in the newest whole state."""

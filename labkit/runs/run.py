@@ -97,7 +97,7 @@ class Run(RunHandle):
         import pandas as pd
 
         rows = [
-            (each.time, each.step, each.role, each.rank, each.cause, min(each.next_steps), each.source)
+            (each.time, each.step, each.role, each.rank, each.cause, each.went_on_at, each.source)
             for each in self._record.info.regroups
             if each.cause
         ]
