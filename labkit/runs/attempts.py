@@ -12,6 +12,8 @@ from labkit.runtime.job import Job
 class Attempts:
     """This one makes a single attempt, and adds what its workers return to `results`."""
 
+    can_stop = False  # whether its ranks come to steps at which they can be asked to end
+
     def __init__(self, job: Job, results: list[Any]):
         self._job = job
         self._results = results

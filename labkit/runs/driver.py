@@ -202,7 +202,8 @@ class Driver:
         if spans != self._stopping.spans:
             self._stopping = _Stopping(spans, since=now)
         silence = now - self._stopping.since
-        return not self._has_started or silence > (_GRACE if self._in_a_hurry else grace)
+        will_answer = self._has_started and self._attempts.can_stop
+        return not will_answer or silence > (_GRACE if self._in_a_hurry else grace)
 
 
 def _updated(old: dict[str, list[str]], new: dict[str, list[str]]) -> dict[str, list[str]]:

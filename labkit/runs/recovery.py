@@ -32,6 +32,8 @@ from labkit.training.resuming import Resumption
 
 
 class Recovery(Attempts):
+    can_stop = True
+
     def __init__(self, job: Job, plan: Plan, record: Record):
         super().__init__(job, results=[])
         config = self._config = plan.config

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from typing import Any, BinaryIO
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -33,11 +34,14 @@ def import_path() -> list[str]:
     return list(sys.path) if first in map(os.path.abspath, asked_for) else [*others, first]
 
 
-def outlast_sigterm() -> None:
-    """In a helper, and for its children. Slurm signals every process of a job, and the caller needs them
-    for a last checkpoint. They end with the caller anyway.
+def outlast_sigterm(with_children: bool) -> None:
+    """Slurm signals every process of a job, and the caller needs its helpers for a last checkpoint.
+
+    They end with the caller anyway. A process that runs users' code must leave its children mortal.
     """
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if with_children else lambda number, frame: None)
+    if not with_children and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 
 
 def take_pipes() -> tuple[BinaryIO, BinaryIO]:

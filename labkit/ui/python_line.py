@@ -5,6 +5,7 @@ from typing import Any
 
 from labkit.config.catalog import SETTINGS
 from labkit.config.cluster import VirtualCluster
+from labkit.config.fault import Fault
 from labkit.config.straggler import Straggler
 from labkit.runs.profile import Profile
 
@@ -24,10 +25,10 @@ def python_line(function: str, settings: dict[str, Any], cluster: Any) -> str:
 
 def _literal(value: Any) -> str | None:
     """None for what cannot be written out."""
-    if isinstance(value, Straggler):
+    if isinstance(value, Straggler | Fault):
         return f"labkit.{value!r}".replace(", factor=1.0", "")
     if isinstance(value, tuple | list) and len(value) < 100:
-        if all(isinstance(item, Straggler | str | int | float) for item in value):
+        if all(isinstance(item, Straggler | Fault | str | int | float) for item in value):
             return f"[{', '.join(str(_literal(item)) for item in value)}]"
         return None
     if isinstance(value, PurePath):

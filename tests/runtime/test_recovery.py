@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from helpers import VIRTUAL, assert_clean, distance, more_steps, process_of, python, until
 from hosts import Cluster
@@ -100,8 +101,6 @@ def test_a_crash_that_repeats_at_its_step_does_not_use_up_the_restarts():
 @posix
 @pytest.mark.parametrize("where", [[], ["--virtual"]], ids=["dask", "virtual"])
 def test_sigterm_to_every_process_saves_a_checkpoint_that_the_command_resumes(where, tmp_path, monkeypatch):
-    import psutil
-
     monkeypatch.setenv("LABKIT_RUNS", str(tmp_path))
     train = [sys.executable, "-m", "labkit", "train"]
     command = [*train, *where, "--name", "job", "--epochs", "100000", "--lr", "0.0001"]
@@ -138,3 +137,13 @@ run.wait()
     step = run._record.info.weights_step
     assert (run.status, step > 0) == ("failed", True)
     assert distance(run, labkit.train(steps=step, cluster=VIRTUAL)) < 1e-5
+
+
+@posix
+def test_a_process_that_a_rank_starts_still_ends_on_sigterm(runtime):
+    def start_and_end(comm):
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(30)"])
+        child.terminate()
+        return child.wait()
+
+    assert labkit.spmd(start_and_end, workers=1, **runtime) == [-signal.SIGTERM]

@@ -21,7 +21,7 @@ _OPEN_FILES = 10240  # the most that every version of macOS grants
 
 def main() -> None:
     from_caller, to_caller = take_pipes()
-    outlast_sigterm()
+    outlast_sigterm(with_children=True)
     _allow_more_open_files()
     scratch = tempfile.mkdtemp(prefix="labkit-")
     callers_pid = int(sys.argv[1])

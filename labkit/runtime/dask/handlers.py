@@ -9,6 +9,8 @@ import logging
 import math
 import os
 import pickle
+import signal
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +29,7 @@ from labkit.runtime.dask.gpus import NO_CUPY, GpuList, find_gpus, has_cupy
 from labkit.runtime.dask.protocol import DaskWorkerInfo, Parcel, Report, ReserveReply, ReserveRequest
 from labkit.runtime.dask.rank_process import RankProcess
 from labkit.runtime.execution import Change
+from labkit.runtime.helper_process import outlast_sigterm
 from labkit.transport.mpi import world_rank
 from labkit.transport.options import Contact, Tls
 from labkit.transport.shared_memory import memory_domain
@@ -59,6 +62,9 @@ _states: dict[str, _State] = {}  # by Dask worker, as several can share a proces
 
 def labkit_describe(dask_worker: Worker) -> DaskWorkerInfo:
     logging.getLogger("distributed.worker").addFilter(_not_about_our_calls)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # as in the embedded cluster
+        outlast_sigterm(with_children=False)
     state = _state_of(dask_worker)
     gpus = state.gpus or GpuList(trouble=NO_CUPY)
     in_process = dask_worker.address.startswith("inproc")

@@ -79,7 +79,7 @@ class Reserver:
                     yield from self._pause(f"its turn: it is number {ahead + 1} in the queue")
                     continue
 
-            survey = yield from take_survey(self._rpc, self._job, self._avoided())
+            survey = yield from take_survey(self._rpc, self._job, self._history.lost)
             unexamined = [name for name, info in survey.answers.items() if not info.gpus_known]
             if unexamined and self._deployment.device != "cpu":
                 yield from self._look_for_gpus(unexamined)
@@ -92,18 +92,13 @@ class Reserver:
                     return reservation
 
             if self._grow:
-                in_use = len(survey.answers) - len(survey.free) + survey.avoided
+                in_use = len(survey.answers) - len(survey.free) + survey.frozen
                 self._grow(in_use + self._needed)
             kind = "Dask workers with GPUs" if on_gpus else "Dask workers"
             offer = survey.summary(bool(on_gpus))
             yield from self._pause(
                 f"{self._needed} {kind}: it is first in the queue, and the cluster has {offer}"
             )
-
-    def _avoided(self) -> set[str]:
-        """To ask one that is frozen takes seconds. It is asked again only if the run has no other way."""
-        has_no_other_way = not self._grow and time.monotonic() - self._began > 2 * _TIME_FOR_REPLACEMENT
-        return set() if has_no_other_way else self._history.lost
 
     def _sizes(self) -> range:
         """The numbers of workers that would do now, the best first."""

@@ -8,7 +8,7 @@ from labkit.errors import RunError
 from labkit.runtime.dask import handlers
 from labkit.runtime.dask.protocol import DaskWorkerInfo
 from labkit.runtime.dask.rpc import Rpc, schedulers_answer, succeeded, wait_for
-from labkit.runtime.execution import Ticks
+from labkit.runtime.execution import TICK, Ticks
 from labkit.runtime.job import Job
 
 _ANSWER_TIME = 5  # seconds
@@ -19,7 +19,7 @@ _IMPORT_TIME = 120  # seconds, at the least, for a Dask worker to import CuPy
 class Survey:
     answers: dict[str, DaskWorkerInfo]  # by name
     silent: int  # how many did not answer in time
-    avoided: int = 0  # how many were not asked, because they fell silent in this run
+    frozen: int = 0  # how many of those had fallen silent in this run
 
     @property
     def free(self) -> dict[str, DaskWorkerInfo]:
@@ -42,16 +42,19 @@ def _availability(info: DaskWorkerInfo, on_gpus: bool) -> str:
     return "free"
 
 
-def take_survey(rpc: Rpc, job: Job, avoided: set[str]) -> Ticks[Survey]:
+def take_survey(rpc: Rpc, job: Job, suspects: set[str]) -> Ticks[Survey]:
+    """`suspects` have fallen silent before. They are asked too, but hardly waited for."""
     names = yield from schedulers_answer(rpc.list_workers(), job.deployment.timeout)
     if job.only_on:
         names &= set(job.only_on)
-    calls = {name: rpc.on_worker(name, handlers.labkit_describe) for name in names - avoided}
-    yield from wait_for(calls.values(), _ANSWER_TIME)
-    survey = Survey(answers={}, silent=0, avoided=len(names & avoided))
+    calls = {name: rpc.on_worker(name, handlers.labkit_describe) for name in names}
+    yield from wait_for([calls[name] for name in names - suspects], _ANSWER_TIME)
+    yield from wait_for([calls[name] for name in names & suspects], TICK)
+    survey = Survey(answers={}, silent=0)
     for name, call in calls.items():
         if call.cancelled():
             survey.silent += 1
+            survey.frozen += name in suspects
         elif succeeded(call) and call.result().version == __version__:
             survey.answers[name] = call.result()
         elif not isinstance(call.exception(), OSError):  # one that died is passed over

@@ -139,7 +139,7 @@ def _read_orders(from_caller: BinaryIO, to_caller: BinaryIO, players: "queue.Sim
 
 def main() -> None:
     from_caller, to_caller = take_pipes()
-    outlast_sigterm()
+    outlast_sigterm(with_children=False)
     gc.set_threshold(_GC_THRESHOLD)
     players: queue.SimpleQueue[_Player] = queue.SimpleQueue()
     threading.Thread(target=_read_orders, args=(from_caller, to_caller, players), daemon=True).start()
