@@ -14,7 +14,7 @@ from labkit.kvstore.registry import STORES, traits_of
 
 BATCH = 24  # which every number of workers up to 4 divides
 SAMPLES = 40 * BATCH
-NAMED_ERRORS = "used up its|has room left for"
+NAMED_ERRORS = "used up its|has room left for|failures in a row"
 
 
 class NoBias(nn.Dense):

@@ -32,16 +32,18 @@ def failures(steady: SteadyState) -> Finding | None:
     speedup = gain(spent.total, spent.on_failures)
     detecting = sum(failure.noticed - failure.time for failure in failed)
     repeated = sum(max(failure.step - failure.went_on_at, 0) for failure in failed)
-    lost_steps = f"{counted(repeated, 'finished step')} had to be repeated" if steady.in_step else ""
+    lost_steps = f" {counted(repeated, 'finished step')} had to be repeated." if steady.in_step else ""
     went_back = sum(failure.source != "memory" for failure in failed)
+    advice = _advice(steady)
+    if not went_back:
+        advice = f"All went on from memory, so only quicker detection and regrouping would help. {advice}"
     sentence = (
         f"{counted(len(failed), 'failure')} took {spent.on_failures / spent.total:.0%} of the run's time; "
-        f"with none the gain is {about(speedup)}. {_advice(steady)}"
+        f"with none the gain is {about(speedup)}. {advice}"
     )
-    notes = [
-        f"Noticing them took {duration(detecting)} in all, and {went_back} of {len(failed)} went back to a "
-        f"checkpoint or to the start{': ' + lost_steps if lost_steps and went_back else ''}."
-    ]
+    notes = [f"Noticing the failures took {duration(detecting)} in all."]
+    if went_back:
+        notes.append(f"{went_back} of {len(failed)} went back to a checkpoint or to the start.{lost_steps}")
     return Finding("failures", speedup, sentence, notes=notes)
 
 
@@ -86,15 +88,18 @@ def _step_without_stalls(record: Record) -> float:
 
 
 def _time_between_failures(record: Record) -> float | None:
-    """Of those that only a checkpoint can mend, if there were any. Regrouping is left out."""
+    """Of those that only a checkpoint can mend, with regrouping left out. None if there seem to be none."""
     failed = _failures(record)
     if not failed:
         mtbf = record.info.cluster.get("mtbf")
         return units.seconds(mtbf) if mtbf else None
+    went_back = sum(failure.source != "memory" for failure in failed)
+    if not went_back:
+        return None
     every_step = record.rows_from("steps", 0)
     ranks_0s = every_step["rank"] == 0
     working = float((every_step["end"] - every_step["start"])[ranks_0s].sum())
-    return working / max(sum(failure.source != "memory" for failure in failed), 1)
+    return working / went_back
 
 
 def _failures(record: Record) -> list[Regroup]:

@@ -39,7 +39,7 @@ def time_spent(record: Record) -> TimeSpent:
     if not len(every_start):
         return TimeSpent(0.0, 0.0, 0.0, 0.0)
     regroups = record.info.regroups
-    began = float(every_start.min())
+    began = min([float(every_start.min()), *(regroup.time for regroup in regroups)])
     starts, ends = _kept_times(record, began)
 
     gaps = np.maximum(starts[1:] - ends[:-1], 0)
@@ -65,7 +65,7 @@ def _kept_times(record: Record, began: float) -> tuple[np.ndarray, np.ndarray]:
     np.minimum.at(starts, groups, steps["start"])
     np.maximum.at(ends, groups, steps["end"])
 
-    took_over = np.maximum([began, *(regroup.noticed for regroup in regroups)], began)
+    took_over = np.array([began, *(regroup.noticed for regroup in regroups)])
     has_none = starts > ends
     return np.where(has_none, took_over, starts), np.where(has_none, took_over, ends)
 

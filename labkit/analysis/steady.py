@@ -22,7 +22,7 @@ _MOST_ROWS = 2000  # steps of all workers together, so that a live verdict stays
 _ENOUGH_STEPS = 20  # that many are kept however many workers there are
 _STEPS_AFTER_CHANGE = 3  # once each worker has taken these, what came before a live change is left out
 _STEP_COLUMNS = ["rank", "step", "start", "end", "samples", "staleness"]
-_NOT_TRAINING = ("storage", "recovery")  # lanes
+_NOT_TRAINING = ("storage", "recovery", "lost")  # lanes
 _NOT_TRANSFERS = ("data", "update", "copy")  # phases on a side lane that are not communication
 
 

@@ -18,6 +18,7 @@ PHASES = {
     "validate": "#555555",
     "other": "#999999",
     "repeated": "#EE3377",
+    "lost": "#CC0000",
     "detection": "#000000",
     "regrouping": "#BBCC33",
 }

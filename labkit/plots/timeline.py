@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from labkit.device import Array
-from labkit.plots.style import literal, phase_colours, tidy
+from labkit.plots.style import PHASES, literal, phase_colours, tidy
 from labkit.record.events import Columns
 from labkit.record.record import Record
 
@@ -20,6 +20,7 @@ _RECENT_STEPS = 200  # of each worker, from which to tell who is slowest
 _LOOK_BACK = 6  # steps, for a run of them from within one epoch
 _OLDEST_SPANS = 1000  # of those in memory, whose median time is taken as where memory begins
 _MOST_LABELS = 14
+_ROOMY_LEGEND = 11  # entries
 _STEADY_ZOOM = (
     0.6,
     1.7,
@@ -33,8 +34,9 @@ _BANDS = {
     "comm": (0.56, 0.92),
     "storage": (0.93, 0.99),
     "recovery": (0.56, 0.92),
+    "lost": (0.06, 0.52),
 }
-_THIN_BANDS = {"main": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
+_THIN_BANDS = {"main": (0, 0.65), "lost": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
 _SERVER_BAND = (0.2, 0.8)
 
 
@@ -223,12 +225,16 @@ class Timeline:
     def _label_phases(self, phases: dict[str, str]) -> None:
         if phases != self._phases:
             self._phases = phases
-            is_crowded = len(phases) > 11
+            is_crowded = len(phases) > _ROOMY_LEGEND
+            if is_crowded:  # so of phases that share a colour, one name has to do
+                main_ones_last = sorted(phases, key=lambda phase: phase in PHASES)
+                by_colour = {phases[phase]: phase for phase in main_ones_last}
+                phases = phase_colours(list(by_colour.values()))
             self._axes.legend(
                 handles=[Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()],
                 loc="lower right",
                 bbox_to_anchor=(1, 1),
-                ncols=max(min(len(phases), 14), 1),
+                ncols=max(min(len(phases), 15), 1),
                 frameon=False,
                 fontsize=7.5 if is_crowded else 8.5,
                 handlelength=1,

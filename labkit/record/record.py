@@ -162,6 +162,12 @@ class Record:
             self.info.regroups = [*self.info.regroups, regroup]
             self._undone.clear()
 
+    def drop_last_regroup(self) -> None:
+        """No group took over after all, so the last one's steps stand."""
+        with self._lock:
+            self.info.regroups = self.info.regroups[:-1]
+            self._undone.clear()
+
     @property
     def last_regroup(self) -> float:
         """The time after which all rows are of the latest group of ranks."""

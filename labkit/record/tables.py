@@ -51,7 +51,7 @@ class SpanRow(NamedTuple):
 
     role: Annotated[Text, "`worker` or `server`"]
     rank: Annotated[Int32, "Which worker or server"]
-    lane: Annotated[Text, "`main`; beside it `comm`, `send`, `receive` or `storage`; or `recovery`"]
+    lane: Annotated[Text, "`main`; beside it `comm`, `send`, `receive` or `storage`; or `recovery`, `lost`"]
     step: Annotated[Int64, "The step that it belongs to"]
     phase: Annotated[Text, "What was done, such as `forward` or `push`"]
     start: Annotated[Float64, "When it began"]

@@ -126,7 +126,8 @@ class Driver:
         try:
             while not (status or self._should_abort()):
                 status = self._attempt()
-                info.note = "" if status else "regrouping"
+                if not status:
+                    info.note = "regrouping"
         finally:
             if not status:
                 info.note = ""

@@ -64,7 +64,7 @@ class Ledger:
         for rank, end in enumerate(ends):
             self._add_lost_rows(group, rank, end.step, latest)
         if error:
-            self._draw_failure(group, ends, time, noticed)
+            self._draw_failure(group, ends, error, time, noticed)
         regroup = Regroup(
             time=time,
             noticed=noticed,
@@ -127,7 +127,9 @@ class Ledger:
         made = [change["batch"] for change in self._record.info.changes if change["step"] <= step]
         return made[-1] if made else self._config.global_batch_size
 
-    def _draw_failure(self, group: Group, ends: Sequence[Place], time: float, noticed: float) -> None:
+    def _draw_failure(
+        self, group: Group, ends: Sequence[Place], error: RankError, time: float, noticed: float
+    ) -> None:
         rows = self.rows_of(group)
         repeated = []
         for rank, end in enumerate(ends):
@@ -135,7 +137,9 @@ class Ledger:
             first_start = rows["start"][own].min(initial=time)
             last_kept = rows["end"][own & (rows["step"] < end.step)].max(initial=first_start)
             repeated.append(_span("worker", rank, "repeated", last_kept, time))
-        self._add_spans(repeated + _on_every_rank(group, "detection", time, noticed))
+        detection = _on_every_rank(group, "detection", time, noticed)
+        culprit = _span(error.role or "", error.rank or 0, "lost", time, noticed)._replace(lane="lost")
+        self._add_spans([*repeated, *detection, culprit])
 
     def _end_regrouping(self, group: Group, time: float) -> None:
         if self._regrouping_since is not None:

@@ -16,6 +16,7 @@ class NewestState:
     def __init__(self, record: Record, assembly: Assembly, wholeness: Wholeness):
         self.checkpoint: Checkpoint | None = None
         self.is_of_this_group = False  # else the checkpoint is older, or there is none
+        self.changes_made = 0  # how many live changes had been, by then
         self._record = record
         self._assembly = assembly
         self._wholeness = wholeness
@@ -79,6 +80,7 @@ class NewestState:
         if is_older or not is_finite(checkpoint):
             return False
         self.checkpoint = checkpoint
+        self.changes_made = len(self._record.info.changes)
         self.is_of_this_group = True
         if checkpoint.tensors:  # a `Profile` has nothing to save
             self._record.add_checkpoint(checkpoint)

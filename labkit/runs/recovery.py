@@ -50,6 +50,7 @@ class Recovery(Attempts):
         self._wanted = config.workers
         self._fewest = config.workers
         self._last_error: RunError | None = None  # which the next group is to get past
+        self._is_between_groups = False
         # These are of the present attempt.
         self._group: Group | None = None
         self._ended = events.Ended(0.0, events.Rescued())
@@ -61,6 +62,9 @@ class Recovery(Attempts):
         self._group = None
         self._struck = []
         made = [_to_make_again(change) for change in self._record.info.changes]
+        if not self._in_step:  # the step of a change is its first worker's, which a slower one may not reach
+            for change in made[: self._state.changes_made]:
+                change["step"] = 0
         return replace(
             self._job.on_workers(self._wanted),
             briefing=pickle.dumps(replace(self._briefing, changes=made), pickle.HIGHEST_PROTOCOL),
@@ -88,6 +92,7 @@ class Recovery(Attempts):
         if "resize" not in endings:
             self._record.weights = results[0].weights
             self._record.info.weights_step = -1
+            self._note_if_behind()
             return "stopped" if "stop" in endings else "finished"
         self._regroup("memory", self._ends()[0].step, error=None)
         self._fewest = len(results)  # if it cannot grow, it goes on as it was
@@ -112,9 +117,19 @@ class Recovery(Attempts):
         self._last_error = error
 
     def cut_off(self) -> None:
+        if self._is_between_groups:
+            self._record.drop_last_regroup()
         if self._group:
             self._take_rescued()
         self._state.settle_weights()
+
+    def _note_if_behind(self) -> None:
+        """A stop or `max_seconds` may come before the run has made up for going back to a checkpoint."""
+        info = self._record.info
+        furthest = max((each.step for each in info.regroups if each.source != "memory"), default=0)
+        step = min(place.step for place in self._ends())
+        if self._in_step and step < furthest:
+            info.note = f"at step {step}, though it had come to step {furthest} before a failure"
 
     def _begin_group(self, hosts: dict[str, list[str]]) -> None:
         workers = len(hosts["worker"])
@@ -123,6 +138,7 @@ class Recovery(Attempts):
         earlier_groups = resumption.earlier_groups if resumption else []
         self._group = Group(hosts, starts, earlier_groups, first_row=self._record.count("steps"))
         self._state.begin_group(starts)
+        self._is_between_groups = False
         if workers < self._wanted and not self._last_error:
             warnings.warn(
                 f"The run goes on with {counted(workers, 'worker')}, as the cluster has no room for "
@@ -169,6 +185,7 @@ class Recovery(Attempts):
         if self._briefing.resumption is None and self._state.checkpoint is None:
             source = "start"
         self._ledger.close_group(self._group, self._ends(), source, self._ended.time, step, error)
+        self._is_between_groups = True
         if self._state.is_of_this_group:
             assert self._state.checkpoint
             checkpoint = self._state.checkpoint

@@ -1,10 +1,13 @@
 """Whether a failure is worth another attempt."""
 
+import re
+
 from labkit.comm.context import InjectedFault
 from labkit.errors import RunError, counted
 from labkit.runtime.failure import RankError
 
 _MOST_IN_VAIN = 100  # failures in a row with no step kept between them
+_MOST_UNWITNESSED = 3  # the same, if the step at which they strike is not known
 
 
 class RestartPolicy:
@@ -37,6 +40,13 @@ class RestartPolicy:
 
         self._in_vain = self._in_vain + 1 if kept == self._last_kept else 1
         self._last_kept = kept
+        is_unwitnessed = step is None and not error.on_purpose
+        if is_unwitnessed and self._in_vain >= _MOST_UNWITNESSED:
+            raise explained(
+                error,
+                f"That is {self._in_vain} failures in a row with no step kept after step {kept}, and no "
+                "worker was left to tell more. The cause is likely in the run's code, data or settings.",
+            )
         if self._in_vain == _MOST_IN_VAIN:
             raise explained(
                 error,
@@ -46,10 +56,10 @@ class RestartPolicy:
         self._used += 1
 
     def _repeats(self, error: RankError, step: int | None) -> bool:
-        if step is None or error.on_purpose or error.exception == InjectedFault.__name__:
+        if step is None or error.on_purpose or error.exception.startswith(InjectedFault.__name__):
             return False
-        # Several ranks may raise one error, and any of them can be the first to report it.
-        what = (error.role, error.rank) if error.lost else error.exception
+        # Several ranks may raise one error, and any can be the first to report it, with its own numbers.
+        what = (error.role, error.rank) if error.lost else re.sub(r"0x\w+|\d+", "", error.exception)
         has_happened = (what, step) in self._seen
         self._seen.add((what, step))
         return has_happened

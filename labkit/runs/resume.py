@@ -40,8 +40,8 @@ class EarlierRun:
         checkpoint = self._run._record.checkpoint()
         if checkpoint is None:
             raise ConfigError(
-                f"resume: {self._run.name} has no checkpoint. "
-                "Use restarts= or checkpoint_every= on runs that may fail."
+                f"resume: {self._run.name} has no checkpoint, as it ended before it made one. "
+                "A small checkpoint_every= makes one early."
             )
         self._checkpoint = checkpoint
         check_settings_are_known(self._run, "resume")

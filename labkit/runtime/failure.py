@@ -13,7 +13,7 @@ class RankError(RunError):
     """A failure of one rank, which another attempt may get past."""
 
     lost = False  # it died or fell silent, and raised nothing
-    exception = ""  # the name of what it raised
+    exception = ""  # what it raised, with its message
     step: int | None = None  # at which it did
     last_seen: float | None = None  # on the run's clock, when it was last known to be at work
     on_purpose = False  # a `Fault` or the virtual cluster's `mtbf` was the cause
@@ -41,7 +41,7 @@ class Failure:
             details = "".join(["Traceback (most recent call last):\n", *lines, self.reason])
         error = blame(self.address, workers, f"failed with {self.reason.splitlines()[0]}", details)
         error.lost = self.secondary
-        error.exception = self.reason.partition(":")[0]
+        error.exception = self.reason
         error.step = self.step
         return error
 

@@ -85,6 +85,11 @@ class Comparison:
             f"{self._names[number]} has {run.throughput / first.throughput:.2f}x the throughput of "
             f"{self._names[0]}: {run.throughput:,.1f} against {first.throughput:,.1f} samples/s."
         ]
+        if len(run.failures) or len(first.failures):
+            lines.append(
+                f"That is their speed while they ran. With failures, their goodput is {run.goodput:.0%} "
+                f"against {first.goodput:.0%}."
+            )
         if run.clock != first.clock:
             lines.append(f"Its times are {run.clock}, and the first run's are {first.clock}.")
         return lines

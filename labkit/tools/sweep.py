@@ -31,6 +31,7 @@ _RESULTS = [
     "clock",
     "error",
     "path",
+    "goodput",
 ]
 _LONGEST_NAME = 100  # characters of a cell's settings that name its run
 
@@ -151,6 +152,7 @@ def _results(run: Run) -> dict[str, Any]:
     return {
         "status": run.status,
         "throughput": run.throughput if run.status != "failed" else math.nan,
+        "goodput": run.goodput,
         "accuracy": run.accuracy,
         "seconds": ends.max() if len(ends) else math.nan,
         "bottleneck": run.diagnose().bottleneck,

@@ -19,7 +19,10 @@ from labkit.config.straggler import Straggler
 from labkit.training.briefing import Briefing
 
 Change = dict[str, Any]  # an id, and the settings to change; or "stop", "time_up" or "checkpoint"
-_FEWEST_STEPS = 25  # between checkpoints that go by time
+
+# Checkpoints that go by time are at least so many steps apart, or if steps are slow, so many seconds.
+_FEWEST_STEPS = 25
+_ENOUGH_SECONDS = 60
 
 
 class _Agreed(NamedTuple):
@@ -39,7 +42,7 @@ class Steering:
         self._checkpoint_gap = briefing.checkpoint_gap
         self._last_checkpoint = first_step, comm.time()
         # A group that takes steps again makes each change where the last one did.
-        self._agreed = [_Agreed(change["step"] if in_step else 0, change) for change in briefing.changes]
+        self._agreed = [_Agreed(change["step"], change) for change in briefing.changes]
         self._announcement: Handle | None = None
         self._said_time_up = False
         if in_step and comm.rank != 0:
@@ -78,12 +81,18 @@ class Steering:
         if limit is not None and self._comm.time() >= limit and not self._said_time_up:
             self._said_time_up = True
             changes.append({"time_up": True})
-        if self._checkpoint_gap is not None:
-            step, time = self._last_checkpoint
-            if self._begun - step >= _FEWEST_STEPS and self._comm.time() - time >= self._checkpoint_gap:
-                self._last_checkpoint = self._begun, self._comm.time()
-                changes.append({"checkpoint": True})
+        if self._is_time_for_checkpoint():
+            self._last_checkpoint = self._begun, self._comm.time()
+            changes.append({"checkpoint": True})
         return changes
+
+    def _is_time_for_checkpoint(self) -> bool:
+        if self._checkpoint_gap is None:
+            return False
+        step, time = self._last_checkpoint
+        steps, seconds = self._begun - step, self._comm.time() - time
+        is_worth_it = steps >= _FEWEST_STEPS or (steps > 0 and seconds >= _ENOUGH_SECONDS)
+        return is_worth_it and seconds >= self._checkpoint_gap
 
     def _announce(self, changes: list[Change]) -> None:
         self._tell_all("which step?")

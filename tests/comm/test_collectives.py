@@ -12,6 +12,8 @@ from labkit.comm import collectives
 from labkit.comm.allreduce import ALGORITHMS
 from labkit.comm.channel import Channel, context_of
 
+pytestmark = pytest.mark.untimed
+
 RANKS = range(1, 10)
 DTYPES = ["float16", "float32", "float64", "complex64", "int8", "uint16", "int32", "int64", ">f4"]
 LAYOUTS = {

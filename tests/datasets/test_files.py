@@ -18,6 +18,8 @@ from labkit.data import downloads, lazy
 from labkit.data.idx import read_idx
 from labkit.data.sources import load_dataset
 
+pytestmark = pytest.mark.untimed
+
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 RNG = np.random.default_rng(0)
 

@@ -8,6 +8,8 @@ from helpers import VIRTUAL
 import labkit
 from labkit.data.sources import load_dataset
 
+pytestmark = pytest.mark.untimed
+
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(0, 256, (30, 4, 5), "uint8"), RNG.integers(0, 3, 30, "uint8")
 

@@ -9,6 +9,8 @@ from helpers import VIRTUAL, distance
 import labkit
 from labkit.kvstore import strategies
 
+pytestmark = pytest.mark.untimed
+
 
 class MyZero(labkit.Strategy):
     traits = labkit.kvstore.Traits(shards_state=True, takes_compression="16-bit")

@@ -7,6 +7,8 @@ from helpers import VIRTUAL
 
 import labkit
 
+pytestmark = pytest.mark.untimed
+
 torch = pytest.importorskip("torch")
 T, F = torch.nn, torch.nn.functional
 

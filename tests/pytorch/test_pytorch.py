@@ -9,6 +9,8 @@ from labkit.data.sampler import Sampler
 from labkit.data.sources import load_dataset
 from labkit.kvstore.registry import STORES
 
+pytestmark = pytest.mark.untimed
+
 torch = pytest.importorskip("torch")
 T = torch.nn
 

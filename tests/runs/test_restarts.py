@@ -94,6 +94,7 @@ def test_with_no_replacement_it_goes_on_with_fewer_down_to_min_workers():
 
     with pytest.raises(labkit.RunError, match=r"^Rank 2 was lost.*room left for 2 workers") as caught:
         labkit.train(**job, **failing, min_workers=3)
+    assert caught.value.run.failures.step.tolist() == [10]
     rest = labkit.train(resume=caught.value.run.path, cluster=VIRTUAL)
     assert (rest.steps.step.min(), distance(rest, run) < 1e-6) == (20, True)
 
@@ -161,11 +162,12 @@ def test_an_async_run_changes_size_though_one_worker_has_finished():
     assert distance(run.wait(30), fault_schedules.unbroken("a row a sample", "allreduce", 1, 0)) < 1e-6
 
 
-def test_a_live_change_is_made_again_at_its_step():
-    slow = labkit.Straggler(delay=0.02)
-    fault = Fault(rank=1, step=90)
+@pytest.mark.parametrize("kvstore", ["dist_sync", "dist_async"])
+def test_a_live_change_is_made_again_at_its_step(kvstore):
+    slow = [labkit.Straggler(rank=rank, delay=0.03) for rank in (0, 1)]
+    fault = Fault(rank=0, step=90, role="server")
     run = labkit.launch(
-        kvstore="zero", steps=100, restarts=1, checkpoint_every=1000, faults=fault, stragglers=slow
+        kvstore=kvstore, steps=100, restarts=1, checkpoint_every=1000, faults=fault, stragglers=slow
     )
     until(lambda: len(run.steps))
     run.set(lr=0.001, batch_size=8, stragglers=[])
@@ -206,3 +208,27 @@ def test_a_size_that_cannot_be_had_is_refused_and_the_run_goes_on():
         run.set(workers=101, batch_size=1)
     run.stop()
     assert run.wait().changes.empty
+
+
+def test_restarts_alone_bring_checkpoints_to_a_run_with_slow_steps():
+    model = labkit.Profile(megabytes=10, samples_per_second=0.1)
+    run = labkit.train(model=model, kvstore="zero", restarts=1, faults=Fault(rank=0, step=8), cluster=VIRTUAL)
+    assert run.failures.went_on_at[0] >= 6
+
+
+def test_a_run_whose_time_ends_while_it_is_behind_says_so():
+    job = {"kvstore": "zero", "max_seconds": 0.5, "cluster": VIRTUAL}
+    run = labkit.train(**job, restarts=1, faults=Fault(rank=0, step=20))
+    assert "though it had come to step 20 before a failure" in repr(labkit.load(run.path))
+
+
+def test_errors_that_differ_are_no_bug_though_they_come_at_one_step(tmp_path):
+    class Unlucky(Plain):
+        def exchange(self, comm, weights, grads, optimizer, state):
+            for trouble in "disk", "network":
+                if (comm.rank, optimizer.step) == (0, 3) and not (tmp_path / trouble).exists():
+                    (tmp_path / trouble).touch()
+                    raise OSError(trouble)
+            super().exchange(comm, weights, grads, optimizer, state)
+
+    assert len(labkit.train(**JOB, kvstore=Unlucky(), restarts=2).failures) == 2

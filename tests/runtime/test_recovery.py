@@ -84,18 +84,21 @@ def test_each_kind_of_fault_strikes_once_on_real_processes():
     assert_clean()
 
 
-def test_a_crash_that_repeats_at_its_step_does_not_use_up_the_restarts():
+@pytest.mark.parametrize(
+    ("workers", "message", "restarts"), [(2, "again at step 6", 1), (1, "3 failures in a row", 2)]
+)
+def test_a_crash_that_repeats_does_not_use_up_the_restarts(workers, message, restarts):
     class Crashing(labkit.Strategy):
         def exchange(self, comm, weights, grads, optimizer, state):
-            if (comm.rank, optimizer.step) == (1, 6):
+            if (comm.rank, optimizer.step) == (workers - 1, 6):
                 time.sleep(0.2)
                 os._exit(1)
             comm.allreduce(grads)
             optimizer.update(weights, grads)
 
-    with pytest.raises(labkit.RunError, match=r"^Rank 1 was lost.*again at step 6") as caught:
-        labkit.train(kvstore=Crashing(), restarts=50)
-    assert len(caught.value.run.failures) == 1
+    with pytest.raises(labkit.RunError, match=rf"^Rank {workers - 1} was lost.*{message}") as caught:
+        labkit.train(kvstore=Crashing(), workers=workers, restarts=50)
+    assert len(caught.value.run.failures) == restarts
 
 
 @posix

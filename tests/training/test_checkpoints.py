@@ -9,6 +9,8 @@ from safetensors.numpy import load_file
 import labkit
 from labkit.record import journal as saving
 
+pytestmark = pytest.mark.untimed
+
 
 class Delayed(labkit.Strategy):
     def exchange(self, comm, weights, grads, optimizer, state):

@@ -17,7 +17,7 @@ from labkit.runtime.execution import Execution
 from labkit.runtime.job import Job
 from labkit.runtime.runtime import Runtime
 
-_FILE_TIME = 0.05  # seconds
+_FILE_TIME = 0.01  # seconds
 _STORING_SPEED = 200e6  # bytes a second, through Dask to the caller's disk
 
 

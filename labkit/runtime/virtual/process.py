@@ -12,6 +12,7 @@ from labkit.errors import RunError
 from labkit.runtime.helper_process import helper_command, helper_options
 from labkit.runtime.virtual.protocol import Report
 
+_TIME_TO_EXIT = 2  # seconds
 _LOG_SHOWN = 4000  # characters
 
 
@@ -31,6 +32,8 @@ class SimulationProcess:
 
     def error(self) -> RunError:
         """For a process that has ended by itself."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_TIME_TO_EXIT)
         self._process.kill()
         exit_code = self._process.wait()
         self._log.seek(0)
