@@ -55,6 +55,7 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
     check_choice("optimizer", config.optimizer, OPTIMIZERS)
     check_failure_settings(config)
     runtime.check(config)
+    _check_overhead(config.workers, runtime)
 
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, runtime)
@@ -160,6 +161,15 @@ def _least_memory(config: Config, layers: list[LayerInfo]) -> LeastMemory:
     if traits.shards_state:
         return LeastMemory(worker=replica + state / config.workers, server=0)
     return LeastMemory(worker=replica + state, server=0)
+
+
+def _check_overhead(workers: int, runtime: Runtime) -> None:
+    needed, total = runtime.least_overhead(workers), psutil.virtual_memory().total
+    if needed > total:
+        raise ConfigError(
+            f"workers={workers} take at least {needed / 1e9:.0f} GB to simulate, and this machine has "
+            f"{total / 1e9:.0f} GB. Use fewer."
+        )
 
 
 def _check_fits_here(needed: float) -> None:

@@ -22,6 +22,10 @@ class Runtime(ABC):
     def uses_callers_memory(self, real_weights: bool) -> bool:
         """Whether the ranks' arrays would take up this machine's memory."""
 
+    def least_overhead(self, workers: int) -> float:
+        """Bytes of this machine's memory that so many training workers take, whatever their model."""
+        return 0.0
+
     @abstractmethod
     def cores(self, latest: Record | None) -> int | None:
         """How many cores the ranks share, if that bears on their times. A remote cluster's are known

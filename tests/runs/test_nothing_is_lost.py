@@ -246,3 +246,10 @@ def test_a_sweep_keeps_two_objects_of_one_class_apart(tmp_path):
     strategies = [Pausing(tmp_path / "sign", 0), Pausing(tmp_path / "sign", 0)]
     table = labkit.sweep({"kvstore": strategies}, steps=2, cluster=VIRTUAL)
     assert table.kvstore.tolist() == ["Pausing #1", "Pausing #2"]
+
+
+def test_more_virtual_workers_than_this_machine_can_hold_are_refused(monkeypatch):
+    laptop = psutil.virtual_memory()._replace(total=8e9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: laptop)
+    with pytest.raises(labkit.ConfigError, match="workers=16000 take at least 26 GB to simulate"):
+        after(1, model=labkit.Profile("alexnet"), workers=16_000)

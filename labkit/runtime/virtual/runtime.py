@@ -13,6 +13,8 @@ from labkit.runtime.virtual.hardware import Hardware, hosts_of
 from labkit.runtime.virtual.process import SimulationProcess
 from labkit.runtime.virtual.protocol import History
 
+_BYTES_A_PAIR = 100  # of workers, at the least: each lists all the others in each of its groups
+
 
 class VirtualRuntime(Runtime):
     clock = "virtual"
@@ -34,6 +36,9 @@ class VirtualRuntime(Runtime):
 
     def uses_callers_memory(self, real_weights: bool) -> bool:
         return real_weights
+
+    def least_overhead(self, workers: int) -> float:
+        return _BYTES_A_PAIR * workers**2
 
     def cores(self, latest: Record | None) -> None:
         return None
