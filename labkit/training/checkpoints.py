@@ -5,8 +5,7 @@ Nothing random needs saving: shuffles and dropout follow from the seed and the s
 
 from typing import Any
 
-import numpy as np
-
+from labkit.comm.channel import NOTHING
 from labkit.comm.comm import Comm
 from labkit.comm.saving import StateSaver
 from labkit.config.settings import Config
@@ -56,7 +55,8 @@ class Checkpointer:
             return
         self._exchange.complete()
         self._store.save_on_servers(self._progress.step, self._takes_snapshots, checkpoint)
-        own, replica = self._pieces(final)
+        is_irregular = (checkpoint or self._is_users_strategy) and self._optimizer_is_irregular()
+        own, replica = self._pieces(final, is_irregular)
         if self._takes_snapshots:
             own, replica = self._snapshot(own, replica)
         replica.arrays |= {Part(f"frozen/{name}"): values for name, values in self._frozen.items()}
@@ -70,7 +70,7 @@ class Checkpointer:
             snapshot += swap_with_neighbours(self._comm, snapshot[0])
         return snapshot[:2]
 
-    def _pieces(self, final: bool) -> tuple[Piece, Piece]:
+    def _pieces(self, final: bool, is_irregular: bool) -> tuple[Piece, Piece]:
         """What only this worker has, and what all have alike. Their arrays are the live ones."""
         step, rank = self._progress.step, self._comm.rank
         own = Piece(Label(step, "own", ANYONE if self._are_alike else rank, rank), self._place())
@@ -80,7 +80,6 @@ class Checkpointer:
         traits = self._store.traits
         has_weights = own if traits.local else replica
         has_optimizer = own if traits.local or traits.shards_state else replica
-        is_irregular = self._is_users_strategy and self._optimizer_is_irregular()
         others: dict[str, Array] = {}  # the arrays in a strategy's or a compressor's state
         for bucket in self._exchange.buckets:
             key = bucket.key
@@ -107,17 +106,23 @@ class Checkpointer:
 
     def _optimizer_is_irregular(self) -> bool:
         """A strategy may update only some of a bucket, or only on some ranks. Each must then keep its own."""
-        traits = self._store.traits
-        if traits.shards_state:
+        traits, comm = self._store.traits, self._comm
+        if traits.has_servers or traits.shards_state:
             return False
-        held = [(self._store.held_state(bucket.key), bucket) for bucket in self._exchange.buckets]
-        is_partial = any(
-            slot.size != bucket.weights.size for state, bucket in held for slot in state.slots.values()
-        )
-        if traits.local:
-            return is_partial
-        everyones = self._comm.allgather(np.array([is_partial, *(state.updates for state, _ in held)]))
-        return bool(everyones[:, 0].any() or (everyones != everyones[0]).any())
+        outline = []  # of each bucket: how often it was updated, and whether only in part
+        for bucket in self._exchange.buckets:
+            held = self._store.held_state(bucket.key)
+            outline.append(
+                [held.updates, any(slot.size != bucket.weights.size for slot in held.slots.values())]
+            )
+
+        rank_0s = outline
+        if comm.rank == 0 and not traits.local:
+            for rank in range(1, comm.size):
+                comm.isend(NOTHING, rank, outline)
+        elif not traits.local:
+            rank_0s = comm.recv(NOTHING, 0)
+        return outline != rank_0s or any(is_partial for _, is_partial in outline)
 
     def _place(self) -> dict[str, Any]:
         progress, scale = self._progress, self._loss_scale

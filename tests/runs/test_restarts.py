@@ -27,14 +27,17 @@ class Plain(labkit.Strategy):
         optimizer.update(weights, grads)
 
 
-class RankOneUpdates(labkit.Strategy):
+class OneUpdates(labkit.Strategy):
     """Only one worker has the momentum, and nothing declares that."""
 
+    def __init__(self, rank):
+        self.rank = rank
+
     def exchange(self, comm, weights, grads, optimizer, state):
-        comm.reduce(grads, root=1)
-        if comm.rank == 1:
+        comm.reduce(grads, root=self.rank)
+        if comm.rank == self.rank:
             optimizer.update(weights, grads)
-        comm.broadcast(weights, root=1)
+        comm.broadcast(weights, root=self.rank)
 
 
 class PartEach(labkit.Strategy):
@@ -55,7 +58,8 @@ class PartEach(labkit.Strategy):
         ({"kvstore": "dist_sync", "momentum": 0}, Fault(rank=0, step=30, role="server"), "memory", 30),
         ({"kvstore": "dist_sync"}, Fault(rank=0, step=30, role="server"), "checkpoint", 26),
         ({"kvstore": "zero", "checkpoint_every": 12}, KILL, "checkpoint", 24),
-        ({"kvstore": RankOneUpdates(), "checkpoint_every": 12}, KILL, "checkpoint", 24),
+        ({"kvstore": OneUpdates(0), "checkpoint_every": 12}, Fault(rank=0, step=30), "checkpoint", 24),
+        ({"kvstore": OneUpdates(1), "checkpoint_every": 12}, KILL, "checkpoint", 24),
         ({"kvstore": PartEach(), "checkpoint_every": 12}, KILL, "checkpoint", 24),
     ],
     ids=[
@@ -65,6 +69,7 @@ class PartEach(labkit.Strategy):
         "no momentum",
         "a server",
         "zero",
+        "state on rank 0",
         "hidden state",
         "hidden shards",
     ],
