@@ -11,7 +11,6 @@ from labkit.analysis.summary import duration
 from labkit.config import units
 from labkit.errors import counted
 from labkit.record.record import Record, by_rank
-from labkit.record.regroups import Regroup
 
 LARGE_SHARE = 0.15  # of a run's time; less is not a bottleneck
 _WORTH_A_NOTE = 0.02
@@ -25,7 +24,7 @@ def is_large(finding: Finding) -> bool:
 
 def failures(steady: SteadyState) -> Finding | None:
     record = steady.record
-    failed = _failures(record)
+    failed = record.info.failures
     spent = time_spent(record)
     if not failed or spent.total <= 0:
         return None
@@ -89,7 +88,7 @@ def _step_without_stalls(record: Record) -> float:
 
 def _time_between_failures(record: Record) -> float | None:
     """Of those that only a checkpoint can mend, with regrouping left out. None if there seem to be none."""
-    failed = _failures(record)
+    failed = record.info.failures
     if not failed:
         mtbf = record.info.cluster.get("mtbf")
         return units.seconds(mtbf) if mtbf else None
@@ -100,7 +99,3 @@ def _time_between_failures(record: Record) -> float | None:
     ranks_0s = every_step["rank"] == 0
     working = float((every_step["end"] - every_step["start"])[ranks_0s].sum())
     return working / went_back
-
-
-def _failures(record: Record) -> list[Regroup]:
-    return [regroup for regroup in record.info.regroups if regroup.cause]

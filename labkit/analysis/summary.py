@@ -128,7 +128,7 @@ def headline(record: Record) -> str:
         if together < _MOST_OF_A_RUN:
             line += f" in the {together:.0%} of the run before the first worker finished its share"
 
-    if failures := sum(bool(regroup.cause) for regroup in info.regroups):
+    if failures := len(info.failures):
         line += f", {counted(failures, 'restart')}"
         if math.isfinite(share := goodput(record)):
             line += f", goodput {share:.0%}"

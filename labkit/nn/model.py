@@ -31,6 +31,16 @@ class LayerInfo:
         return sum(map(math.prod, self.tensors.values()))
 
 
+def parameter_views(layers: Sequence[LayerInfo], flat: Array) -> Iterator[tuple[str, Array]]:
+    """Each parameter's name, and its part of an array that holds all of them in order."""
+    start = 0
+    for layer in layers:
+        for name, shape in layer.tensors.items():
+            stop = start + math.prod(shape)
+            yield name, flat[start:stop].reshape(shape)
+            start = stop
+
+
 class Model(ABC):
     """One rank's copy of a model.
 
@@ -52,15 +62,7 @@ class Model(ABC):
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Views of an array laid out like `weights`, by parameter name."""
-        return dict(self._views(flat))
-
-    def _views(self, flat: Array) -> Iterator[tuple[str, Array]]:
-        start = 0
-        for layer in self.layers:
-            for name, shape in layer.tensors.items():
-                stop = start + math.prod(shape)
-                yield name, flat[start:stop].reshape(shape)
-                start = stop
+        return dict(parameter_views(self.layers, flat))
 
     @abstractmethod
     def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
@@ -83,7 +85,7 @@ class Model(ABC):
 
     def export(self) -> Iterator[tuple[str, Array]]:
         """The parameters and buffers by name, which become `run.weights`."""
-        yield from self._views(self.weights)
+        yield from parameter_views(self.layers, self.weights)
         yield from self.buffers.items()
 
     def export_sources(self) -> dict[str, str]:

@@ -289,7 +289,7 @@ class RunFigure:
 
     def _mark_failures(self, record: Record) -> None:
         """A cross on the time axis of the throughput, for each."""
-        if times := [regroup.time for regroup in record.info.regroups if regroup.cause]:
+        if times := [failure.time for failure in record.info.failures]:
             style: dict[str, Any] = {"color": PHASES["repeated"], "markersize": 5, "clip_on": False}
             self._drawn += self._plots.throughput.plot(times, [0] * len(times), "x", **style)
 

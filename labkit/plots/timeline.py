@@ -74,7 +74,7 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
 
 def _around_latest_failure(record: Record, count: int) -> Window | None:
     """From rank 0's last few steps that were kept, to its first few in the next group."""
-    failures = [regroup for regroup in record.info.regroups if regroup.cause]
+    failures = record.info.failures
     if not failures:
         return None
     failure = failures[-1]

@@ -60,6 +60,11 @@ class RunInfo:
     def live(self) -> bool:
         return self.status in ("queued", "running")
 
+    @property
+    def failures(self) -> list[Regroup]:
+        """The regroups that were no change of size."""
+        return [regroup for regroup in self.regroups if regroup.cause]
+
 
 @dataclass
 class Unknown:
@@ -133,6 +138,12 @@ class Record:
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         with self._lock:
             self.unsaved = checkpoint
+
+    def take_weights_from(self, checkpoint: Checkpoint | None) -> None:
+        """For a run that was cut off, unless it has newer ones. A `Profile`'s checkpoint has none."""
+        if checkpoint and checkpoint.tensors and checkpoint.step >= self.info.weights_step:
+            self.weights = checkpoint.weights()
+            self.info.weights_step = checkpoint.step
 
     def let_go_of(self, saved: Checkpoint | None) -> None:
         """It is on disk now. A newer one may have come while it was written, and that stays."""

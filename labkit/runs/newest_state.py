@@ -49,13 +49,6 @@ class NewestState:
         whole = self._wholeness.newest(by_label, len(self._starts))
         return bool(whole) and self._adopt([by_label[label] for label in whole])
 
-    def settle_weights(self) -> None:
-        """At the end of a run that was cut off, give the record the checkpoint's if those are the newest."""
-        checkpoint, info = self.checkpoint, self._record.info
-        if checkpoint and checkpoint.tensors and checkpoint.step >= info.weights_step:
-            self._record.weights = checkpoint.weights()
-            info.weights_step = checkpoint.step
-
     def _may_complete(self, piece: Piece) -> bool:
         """An async checkpoint is the servers' doing. It takes whatever each worker wrote last."""
         is_rank_0s = piece.label.kind == "replica"

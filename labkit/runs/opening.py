@@ -50,10 +50,8 @@ def _take_weights_from_checkpoint(record: Record) -> None:
         checkpoint = record.checkpoint()
     except DataError as error:  # the rest of the run is still worth opening
         warnings.warn(str(error), stacklevel=1)
-        return
-    if checkpoint and checkpoint.step >= record.info.weights_step:
-        record.weights = checkpoint.weights()
-        record.info.weights_step = checkpoint.step
+    else:
+        record.take_weights_from(checkpoint)
 
 
 def check_settings_are_known(run: RunHandle, purpose: str) -> None:

@@ -121,7 +121,7 @@ class Recovery(Attempts):
             self._record.drop_last_regroup()
         if self._group:
             self._take_rescued()
-        self._state.settle_weights()
+        self._record.take_weights_from(self._state.checkpoint)
 
     def _note_if_behind(self) -> None:
         """A stop or `max_seconds` may come before the run has made up for going back to a checkpoint."""
@@ -178,7 +178,7 @@ class Recovery(Attempts):
         if not self._state.is_of_this_group:
             return self._group.starts
         assert self._state.checkpoint
-        return [Place(info["step"], info["seen"], info["epoch"]) for info in self._state.checkpoint.info]
+        return [Place.saved_in(info) for info in self._state.checkpoint.info]
 
     def _regroup(self, source: str, step: int, error: RankError | None) -> None:
         assert self._group
@@ -191,12 +191,14 @@ class Recovery(Attempts):
             checkpoint = self._state.checkpoint
             if error and source == "memory":
                 checkpoint = self._ledger.with_losses(checkpoint)
-            resumption = Resumption(checkpoint, True, True, True, self._group.earlier_groups)
-        elif self._briefing.resumption:
-            resumption = self._briefing.resumption
-        else:
-            return
-        self._briefing = replace(self._briefing, resumption=resumption)
+            resumption = Resumption(
+                checkpoint,
+                same_layout=True,
+                same_optimizer=True,
+                same_run=True,
+                earlier_groups=self._group.earlier_groups,
+            )
+            self._briefing = replace(self._briefing, resumption=resumption)
 
 
 def _to_make_again(change: dict[str, Any]) -> Change:

@@ -98,8 +98,7 @@ class Run(RunHandle):
 
         rows = [
             (each.time, each.step, each.role, each.rank, each.cause, each.went_on_at, each.source)
-            for each in self._record.info.regroups
-            if each.cause
+            for each in self._record.info.failures
         ]
         return pd.DataFrame(rows, columns=["time", "step", "role", "rank", "cause", "went_on_at", "source"])
 

@@ -4,7 +4,6 @@ Weights, optimizer state and residuals are saved by parameter name, so they outl
 servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from labkit.device import Array
 from labkit.kvstore.traits import Traits
-from labkit.nn.model import LayerInfo
+from labkit.nn.model import LayerInfo, parameter_views
 from labkit.record.checkpoint import ANYONE, Checkpoint, Part, Piece
 from labkit.training.progress import Place
 
@@ -68,12 +67,8 @@ class Assembly:
                 flats[name][start : start + values.size] = values
 
         for kind, flat in flats.items():
-            start = 0
-            for layer in self.layers:
-                for name, shape in layer.tensors.items():
-                    stop = start + math.prod(shape)
-                    tensors[f"{kind}/{name}"] = flat[start:stop].reshape(shape)
-                    start = stop
+            for name, values in parameter_views(self.layers, flat):
+                tensors[f"{kind}/{name}"] = values
         return tensors
 
 

@@ -129,9 +129,8 @@ class Worker:
         self.exchange.complete()
         resizing = self.steering.ended_by == "resize"
         if self.exchange.store.traits.in_step:
-            self._save_checkpoint(
-                resizing
-            )  # before replicas are averaged, as a run that went on would have them
+            # Before replicas are averaged, as a run that went on would have them.
+            self._save_checkpoint(resizing)
             self.exchange.agree_on_weights()
         else:
             self.exchange.agree_on_weights()  # only now do the servers have every worker's last push

@@ -1,7 +1,7 @@
 """How far a worker has come: its step, its epoch, and the loss so far in that epoch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
@@ -36,6 +36,11 @@ class Place(NamedTuple):
     step: int = 0  # the next to be taken
     seen: int = 0
     epoch: int = 0  # that of the last step
+
+    @classmethod
+    def saved_in(cls, info: dict[str, Any]) -> "Place":
+        """From one worker's info in a checkpoint."""
+        return cls(info["step"], info["seen"], info["epoch"])
 
 
 class Losses(NamedTuple):

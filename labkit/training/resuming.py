@@ -43,7 +43,7 @@ class Resumption:
     def places(self, workers: int) -> list[Place]:
         """Where each worker goes on."""
         if self.same_run:
-            return [Place(info["step"], info["seen"], info["epoch"]) for info in self.checkpoint.info]
+            return [Place.saved_in(info) for info in self.checkpoint.info]
         return [Place(self.checkpoint.step, self.seen, self._slowest["epoch"])] * workers
 
     @property

@@ -69,9 +69,8 @@ class RankProcess:
         self._interim_weights = InterimWeights()
         self._rescue = True  # unless the caller has no use for what the ranks hold
         self._held: dict[Label, Piece] = {}  # once they have stopped
-        self._unrenewed_polls = (
-            0  # counted, not timed, so that the lease stands still while this process does
-        )
+        # Counted and not timed, so that the lease stands still while this process does.
+        self._unrenewed_polls = 0
         self._released = threading.Event()
         self._may_run = threading.Lock()  # taken for good by the task, or by clearing up if that comes first
         self._outside_task = threading.Event()
