@@ -1,7 +1,7 @@
 """Labelled samples, ready to train on."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ class Samples:
     x: Array
     y: Array
     columns: list[str] | None = None  # the features' names, in a table with a header
+    encoding: dict[str, Any] | None = None  # how a table's cells became these features, as plain data
+    notes: list[str] = field(default_factory=list)  # what the reader guessed or changed, in sentences
 
     def __len__(self) -> int:
         return len(self.y)
