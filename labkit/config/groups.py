@@ -3,9 +3,11 @@
 Names that a higher floor defines (stores, models, optimizers) are checked when the run is planned.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import TypeAdapter, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from labkit.config.about import About, Group
 from labkit.config.fault import Fault
@@ -25,24 +27,48 @@ class ModelSettings(Group):
             "[`Profile`](virtual-cluster.md#profiles)"
         ),
     ] = "mlp"
-    loss: Annotated[Any, About("For a PyTorch module", default="cross-entropy", flag=False)] = None
+    loss: Annotated[
+        Any, About("For a [PyTorch module](pytorch.md#losses)", default="cross-entropy", flag=False)
+    ] = None
+    forward: Annotated[
+        Any, About("In place of `loss`: a function of the module and a batch, which gives the loss", flag=False)
+    ] = None
+    callbacks: Annotated[
+        tuple[SkipJsonSchema[Callable[..., Any]], ...],
+        About("[Functions](pytorch.md#callbacks) to call after each step", flag=False),
+    ] = ()
     dtype: Annotated[
-        Literal["float32", "float16"],
+        Literal["float32", "float16", "bfloat16"],
         About(
-            "The [precision](algorithms.md#half-precision) of the passes and of the gradients",
+            "The [precision](algorithms.md#half-precision) of the passes. `bfloat16` is for PyTorch modules",
             control="precision",
             affects_speed=True,
             affects_layout=True,
         ),
     ] = "float32"
 
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _none_one_or_many_callbacks(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return (value,) if callable(value) else value
+
 
 class DataSettings(Group):
     title = "Data"
 
     dataset: Annotated[
-        Any, About("[A name, a path, `(X, y)` or a PyTorch `Dataset`](data.md)", needs_data=True)
+        Any,
+        About(
+            "[A name, a path, `(X, y)`](data.md), or [whatever PyTorch can load](pytorch.md#data)",
+            needs_data=True,
+        ),
     ] = "digits"
+    collate: Annotated[
+        Any,
+        About("For a PyTorch module: a function from a list of samples to a batch", "PyTorch's", flag=False),
+    ] = None
     label: Annotated[
         str | int | None,
         About(
@@ -139,9 +165,9 @@ class UpdateSettings(Group):
     title = "Updates"
 
     optimizer: Annotated[
-        str,
+        Any,
         About(
-            "The update rule, whose formula is in `labkit/optimizer.py`",
+            "A rule of `labkit/optimizer.py`, or a function that [makes PyTorch's](pytorch.md#optimizers)",
             control="optimizer",
             affects_speed=True,
         ),
@@ -150,6 +176,7 @@ class UpdateSettings(Group):
         Any,
         About(
             "The learning rate: a number, or a function of the epochs gone by (a float)",
+            default="0.03, or your optimizer's own",
             from_text=float,
             live=True,
             needs_data=True,
@@ -194,7 +221,7 @@ class UpdateSettings(Group):
     @field_validator("lr")
     @classmethod
     def _rate_or_function(cls, value: Any) -> Any:
-        if callable(value):
+        if callable(value) or value is None:
             return value
         try:
             return _RATE.validate_python(value)

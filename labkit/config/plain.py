@@ -1,5 +1,6 @@
 """Settings as data that JSON can hold."""
 
+from collections.abc import Sequence
 from numbers import Real
 from pathlib import PurePath
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 from labkit.config.validated import Validated
 
 _LONGEST = 4096  # items of a list that is saved as it is
+_MOST_CHARACTERS = 10_000_000  # of all of them, if they are like the first
+
+
+def _is_short(items: Sequence[Any]) -> bool:
+    is_rows = len(items) > 2 and isinstance(items[0], str | list | dict)
+    return len(items) <= _LONGEST and not (is_rows and len(items) * len(repr(items[0])) > _MOST_CHARACTERS)
 
 
 def is_plain(value: Any) -> bool:
@@ -14,7 +21,7 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, tuple | list):
-        return len(value) <= _LONGEST and all(is_plain(item) for item in value)
+        return _is_short(value) and all(is_plain(item) for item in value)
     return value is None or isinstance(value, str | Real | PurePath | Validated)
 
 
@@ -27,10 +34,10 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): to_plain(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        return [to_plain(item) for item in value] if len(value) <= _LONGEST else f"<{len(value)} items>"
+        return [to_plain(item) for item in value] if _is_short(value) else f"<{len(value)} items>"
     if isinstance(value, PurePath):
         return str(value)
-    if hasattr(value, "shape"):
+    if isinstance(getattr(value, "shape", None), tuple):
         return value.item() if value.shape == () else f"<array of shape {tuple(value.shape)}>"
     if hasattr(value, "__name__"):
         return value.__name__

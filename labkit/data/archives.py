@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from labkit.data.dataset import Parts, Samples
+from labkit.data.samples import Parts, Samples
 from labkit.data.memory import check_room
 from labkit.device import Array
 from labkit.errors import DataError

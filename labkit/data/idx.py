@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labkit.data.dataset import Parts, Samples
+from labkit.data.samples import Parts, Samples
 from labkit.data.memory import check_room
 from labkit.device import Array
 from labkit.errors import DataError

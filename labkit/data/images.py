@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from labkit.data.dataset import Samples
+from labkit.data.samples import Samples
 from labkit.data.lazy import LazyArray
 from labkit.device import Array, Shape
 from labkit.errors import DataError

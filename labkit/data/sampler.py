@@ -17,6 +17,7 @@ class Share:
 
     rows: Array  # this worker's samples; an epoch's last batch may leave it none
     total: int  # over all workers
+    spare: Array  # one sample, for a worker that has none and must still make a pass
 
 
 class Sampler:
@@ -48,7 +49,7 @@ class Sampler:
             batch = self._order[offset : offset + global_batch]
         untrained = self._untrained(batch)
         self.skip(global_batch)
-        return Share(untrained[rank::workers], len(batch))
+        return Share(untrained[rank::workers], len(batch), spare=batch[:1])
 
     def skip(self, global_batch: int) -> None:
         """Move on as `take` does."""

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from labkit.data.archives import cifar_files, read_cifar, read_npz
-from labkit.data.dataset import Dataset, Parts, Samples
+from labkit.data.dataset import HELD_OUT, Dataset, Form
+from labkit.data.samples import Parts, Samples
 from labkit.data.downloads import PUBLISHED, locate
 from labkit.data.idx import idx_files, read_idx_file, read_idx_folder
 from labkit.data.images import read_image_folder, visible
 from labkit.data.lazy import LazyArray
 from labkit.data.recordio import read_recordio
-from labkit.data.tables import read_table
+from labkit.data.tables import TABLE_SUFFIXES, read_frame, read_table
+from labkit.data.frames import is_frame
 from labkit.device import Array, Shape
 from labkit.errors import ConfigError, DataError, did_you_mean
 
-_HELD_OUT = 0.2  # of a set with no test part of its own
 _DUMMY_SAMPLES = 10_240
 _DUMMY_HELD_OUT = 32  # for a large model
 
@@ -65,43 +66,49 @@ def load_dataset(
     validation: Any = None,
     label: str | int | None = None,
     *,
-    numbers: bool | None = False,
     scale: bool = True,
     made_for: tuple[Shape, int] | None = None,
 ) -> Dataset:
     """Find, read and split the data that the settings `dataset`, `validation` and `label` name.
 
-    With `numbers`, the labels are targets to predict and not classes; with None, they are if they are floats.
     `made_for` is a model's own shape of sample and number of classes, which "dummy" follows.
     """
+    form = Form(scale=scale and not is_torch_dataset(dataset))
+    return Dataset.of(*read_samples(dataset, validation, label, made_for), form)
+
+
+def read_samples(
+    dataset: Any, validation: Any, label: str | int | None, made_for: tuple[Shape, int] | None = None
+) -> tuple[Samples, Samples | float]:
+    """Those to train on; and those to validate on, or the fraction to hold out."""
     if made_for and isinstance(dataset, str) and dataset == "dummy":
         train, test = large_dummy(*made_for)
     else:
-        train, test = _read("dataset", dataset, label, None)
+        train, test = _read("dataset", dataset, label, like=None)
     if validation is None:
-        validation = test or _HELD_OUT
-    elif not isinstance(validation, Real):
-        whole, test = _read("validation", validation, label, train.x.shape[1:])
-        validation = (test or whole).in_order_of(train)
-    elif not 0 <= float(validation) < 1:
-        raise ConfigError(f"validation={validation} is not valid: a fraction is at least 0 and below 1.")
-    numbers = train.y.dtype.kind == "f" if numbers is None else numbers
-    return Dataset.of(train, validation, numbers, scale and not _is_torch_dataset(dataset))
+        return train, test or HELD_OUT
+    if isinstance(validation, Real):
+        return train, float(validation)
+    whole, test = _read("validation", validation, label, like=train)
+    return train, test or whole
 
 
-def _read(setting: str, source: Any, label: str | int | None, shape: Shape | None) -> Parts:
+def _read(setting: str, source: Any, label: str | int | None, like: Samples | None) -> Parts:
+    """Validation samples are read `like` the training samples."""
     if isinstance(source, tuple | list) and len(source) == 2:
         return Parts(Samples.checked(setting, *source))
-    if _is_torch_dataset(source):
+    if is_frame(source):
+        return Parts(read_frame(source, label, like.encoding if like else None))
+    if is_torch_dataset(source):
         return Parts(_from_torch(setting, source))
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise ConfigError(f"{setting} should be a name, a path, a pair (X, y), or a PyTorch Dataset.")
+        raise ConfigError(f"{setting} should be a name, a path, a pair (X, y), a DataFrame or a PyTorch Dataset.")
     if source in _EMBEDDED:
         return Parts(_EMBEDDED[source]())
     path = locate(source) if source in PUBLISHED else Path(source).expanduser()
     try:
         if path.exists():
-            return _from_folder(path, shape) if path.is_dir() else _from_file(path, label, shape)
+            return _from_folder(path, _shape_of(like)) if path.is_dir() else _from_file(path, label, like)
     except OSError as error:
         raise DataError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     if len(path.parts) > 1 or path.suffix:
@@ -124,14 +131,18 @@ def _from_folder(folder: Path, shape: Shape | None) -> Parts:
     return Parts(read_image_folder(folder, shape))
 
 
-def _from_file(file: Path, label: str | int | None, shape: Shape | None) -> Parts:
+def _shape_of(samples: Samples | None) -> Shape | None:
+    return samples.x.shape[1:] if samples else None
+
+
+def _from_file(file: Path, label: str | int | None, like: Samples | None) -> Parts:
     name = file.name.lower()
-    if name.endswith((".csv", ".tsv", ".txt", ".tab")):
-        return Parts(read_table(file, label))
+    if name.endswith(TABLE_SUFFIXES):
+        return Parts(read_table(file, label, like.encoding if like else None))
     if name.endswith(".npz"):
         return read_npz(file)
     if name.endswith(".rec"):
-        return Parts(read_recordio(file, shape))
+        return Parts(read_recordio(file, _shape_of(like)))
     if name.endswith((".bin", ".tar.gz", ".tgz", ".tar")):
         return read_cifar(file)
     if samples := read_idx_file(file):
@@ -139,7 +150,7 @@ def _from_file(file: Path, label: str | int | None, shape: Shape | None) -> Part
     raise DataError(f"{file} is of no kind that labkit reads: .csv, .tsv, .npz, .rec, IDX, or CIFAR's .bin.")
 
 
-def _is_torch_dataset(source: Any) -> bool:
+def is_torch_dataset(source: Any) -> bool:
     """By its classes' names, because PyTorch need not be installed."""
     return any(
         kind.__name__ == "Dataset" and kind.__module__.startswith("torch") for kind in type(source).__mro__

@@ -13,6 +13,7 @@ from labkit.compression import compressed
 from labkit.compression.compressors import Compressor, Narrowing
 from labkit.device import Array, Shape
 from labkit.kvstore.update import Update
+from labkit.nn.own_optimizer import OptimizerShare
 from labkit.optimizer import State
 
 
@@ -25,6 +26,7 @@ class BucketState:
     shapes: Sequence[Shape]  # of the tensors in it
     optimizer: State = field(default_factory=dict)
     strategy: dict[str, Any] = field(default_factory=dict)  # a compressor keeps its residual here too
+    share: OptimizerShare | None = None  # of the model's own optimizer, if it has one
 
 
 class BucketCollectives:
@@ -88,8 +90,9 @@ class BucketOptimizer:
         """
         over_shards = self._sum_over_ranks if self._sharded else None
         cost = self._update.cost(weights)
-        with self._comm.work("update", cost, nbytes=weights.nbytes, key=self._bucket.key):
-            applied = self._update.apply(weights, grads, self._bucket.optimizer, over_shards)
+        bucket = self._bucket
+        with self._comm.work("update", cost, nbytes=weights.nbytes, key=bucket.key):
+            applied = self._update.apply(weights, grads, bucket.optimizer, over_shards, share=bucket.share)
         if not applied:
             self.overflowed = True
 

@@ -31,6 +31,7 @@ class Init(ShardRequest):
     max_lag: float | None
     compression: dict[str, Any] | None
     shapes: list[Any]  # of the tensors in the shard, if they are compressed
+    start_in_model: int  # of the shard, for a model's own optimizer
 
 
 @dataclass(kw_only=True)

@@ -12,6 +12,7 @@ from labkit.comm.endpoint import Handle
 from labkit.compression.compressors import Float16
 from labkit.device import Array, Shape, beside
 from labkit.kvstore.bucket import BucketOptimizer, BucketState
+from labkit.kvstore.own_state import own_optimizer_bytes
 from labkit.kvstore.store import HeldState, Outcome, OwnState, Store
 from labkit.kvstore.strategies import Strategy, declared_traits
 from labkit.kvstore.update import MASTER, Update, master_of, slots_of, state_bytes
@@ -31,7 +32,12 @@ class ReplicaStore(Store):
         self._last: Handle | None = None
 
     def init(self, key: str, value: Array, shapes: Sequence[Shape], barrier: bool = True) -> None:
-        self._buckets[key] = BucketState(key, value, shapes)
+        bucket = self._buckets[key] = BucketState(key, value, shapes)
+        if self.own_optimizer and self.traits.shards_state:
+            start = self.starts[key] + self._own_start(value)
+            bucket.share = self.own_optimizer.hold(self._own_chunk(value), start)
+        elif self.own_optimizer:
+            bucket.share = self.own_optimizer.hold(value, self.starts[key])
         self._on_lane(lambda: about(self.comm, key).broadcast(value)).wait()
 
     def exchange(
@@ -86,14 +92,14 @@ class ReplicaStore(Store):
         if self.identical:
             return
         for key, value in values.items():
-            total = value.astype("float32")
+            total = value.astype(np.promote_types(value.dtype, "float32"))
             about(self.comm, key).allreduce(total)
             value[...] = total / self.comm.size
 
     def close(self) -> None:
         super().close()
         held = sum(state_bytes(bucket.optimizer) for bucket in self._buckets.values())
-        self.comm.log("optimizer_bytes", held)
+        self.comm.log("optimizer_bytes", held + own_optimizer_bytes(self.own_optimizer))
 
     def optimizer_state(self, key: str) -> State:
         self.flush()
@@ -122,7 +128,7 @@ class ReplicaStore(Store):
             return HeldState(updates, slots)
         if MASTER in slots:
             slots[MASTER] = self._own_chunk(slots[MASTER])
-        return HeldState(updates, slots, boundaries(bucket.weights.size, self.comm.size)[self.comm.rank])
+        return HeldState(updates, slots, self._own_start(bucket.weights))
 
     def own_state(self, key: str) -> OwnState:
         rest = dict(self._buckets[key].strategy)
@@ -134,6 +140,9 @@ class ReplicaStore(Store):
         if self.compressor and own.residual is not None:
             state["residual"] = own.residual.copy()
         self._buckets[key].strategy = state
+
+    def _own_start(self, x: Array) -> int:
+        return boundaries(x.size, self.comm.size)[self.comm.rank]
 
     def _own_chunk(self, x: Array) -> Array:
         return split(x, self.comm.size)[self.comm.rank]

@@ -94,6 +94,7 @@ class ServerStore(Store):
                     max_lag=self.max_lag(),
                     compression=compressor_to_meta(self.compressor) if self.compressor else None,
                     shapes=shard.shapes,
+                    start_in_model=self.starts.get(key, 0) + shard.part.start,
                 )
                 self._client.ask(call, shard.server, request, value[shard.part])
             elif barrier:

@@ -32,21 +32,24 @@ from labkit.kvstore.messages import (
     replies_of,
     requests_of,
 )
+from labkit.nn.own_optimizer import OwnOptimizer
+from labkit.kvstore.own_state import own_optimizer_bytes
 from labkit.kvstore.server_state import piece_of
 from labkit.kvstore.shard import Shard, Snapshot
 from labkit.kvstore.shard_update import ShardUpdater
 from labkit.kvstore.update import slots_of, state_bytes
 
 
-def serve(comm: Comm, compressor: Compressor | None = None) -> None:
-    """Answer requests until every worker has left. `compressor` is the user's own, if there is one."""
-    server = Server(comm, compressor)
+def serve(comm: Comm, compressor: Compressor | None = None, optimizer: OwnOptimizer | None = None) -> None:
+    """Answer requests until every worker has left. The last two are the user's own, if there are any."""
+    server = Server(comm, compressor, optimizer)
     requests = requests_of(comm)
     while len(server.left) < comm.size:
         message = requests.probe()
         _follow_live_changes(comm)
         server.handle(decode(message))
-    comm.log("optimizer_bytes", sum(state_bytes(shard.state) for shard in server.shards.values()))
+    held = sum(state_bytes(shard.state) for shard in server.shards.values())
+    comm.log("optimizer_bytes", held + own_optimizer_bytes(optimizer))
 
 
 def leave(comm: Comm) -> None:
@@ -66,12 +69,13 @@ def _follow_live_changes(comm: Comm) -> None:
 
 
 class Server:
-    def __init__(self, comm: Comm, compressor: Compressor | None):
+    def __init__(self, comm: Comm, compressor: Compressor | None, optimizer: OwnOptimizer | None):
         self.shards: dict[ShardName, Shard] = {}
         self.left: set[int] = set()
         self._comm = comm
         self._context = context_of(comm)
         self._compressor = compressor
+        self._optimizer = optimizer
         self._saver = StateSaver(comm)
         self._updater = ShardUpdater(comm)
         self._closed: defaultdict[str, set[int]] = defaultdict(set)  # by store: ranks that will push no more
@@ -161,7 +165,7 @@ class Server:
         self._reply(reader, array, slots=dtypes, updates=shard.state.get("t", 0))
 
     def _save_state(self, request: SaveState) -> None:
-        state_before = partial(piece_of, self.shards.values(), self._context.address)
+        state_before = partial(piece_of, self.shards.values(), self._optimizer, self._context.address)
         pieces = [state_before(request.step)]
         if request.live:
             self._context.keeper.live_state = partial(state_before, -1)
@@ -189,6 +193,8 @@ class Server:
             compressor = compressor_from_meta(request.compression, self._compressor)
             codec = Codec(self._comm, compressor, [tuple(shape) for shape in request.shapes], {})
         self.shards[name] = Shard(name, value, request.pushers, request.servers, request.max_lag, codec)
+        if self._optimizer:
+            self.shards[name].share = self._optimizer.hold(value, request.start_in_model)
         self._wholes[name.store, name.key] = request.whole
         self._reply(received, NOTHING)
         for early in self._early.pop((name.store, name.key), []):

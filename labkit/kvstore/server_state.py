@@ -5,6 +5,8 @@ from collections.abc import Collection
 from labkit.kvstore.messages import ShardName
 from labkit.kvstore.shard import Shard
 from labkit.kvstore.update import slots_of
+from labkit.kvstore.own_state import add_own_optimizer
+from labkit.nn.own_optimizer import OwnOptimizer
 from labkit.record.checkpoint import Label, Part, Piece
 
 
@@ -12,7 +14,7 @@ def name_in_checkpoint(shard: ShardName) -> str:
     return f"{shard.key} from {shard.start}"
 
 
-def piece_of(shards: Collection[Shard], address: int, step: int) -> Piece:
+def piece_of(shards: Collection[Shard], own: OwnOptimizer | None, address: int, step: int) -> Piece:
     """Its arrays are the shards' own, and not copies."""
     piece = Piece(Label(step, "shards", address, address), {"t": {}, "reached": {}})
     for shard in shards:
@@ -23,4 +25,6 @@ def piece_of(shards: Collection[Shard], address: int, step: int) -> Piece:
         if not shard.synchronous:  # else every worker has these weights, and all are at one step
             piece.arrays[Part("weights", key, start)] = shard.value
             piece.info["reached"][name_in_checkpoint(shard.name)] = dict(shard.reached)
+    if own:
+        add_own_optimizer(piece, own)
     return piece

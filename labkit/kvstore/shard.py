@@ -11,6 +11,7 @@ from labkit.compression.codec import Codec
 from labkit.device import Array
 from labkit.kvstore.messages import Received, ShardName
 from labkit.kvstore.store import Outcome
+from labkit.nn.own_optimizer import OptimizerShare
 from labkit.optimizer import State
 
 EVERYONE = -1  # stands for the rank behind a synchronous update
@@ -33,6 +34,7 @@ class Shard:
     codec: Codec | None
 
     state: State = field(default_factory=dict)  # the optimizer's
+    share: OptimizerShare | None = None  # of the model's own optimizer, if it has one
     version: int = 0  # the number of updates so far
     total: Array | None = None  # where pushes are summed
     readers: list[Received] = field(default_factory=list)  # requests that wait for an answer

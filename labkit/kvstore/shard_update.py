@@ -52,7 +52,7 @@ class ShardUpdater:
         over_shards = partial(self._sum_over_servers, shard) if update.clip_norm else None
         with self._comm.work("update", cost, nbytes=weights.nbytes, key=shard.name.key, peer=rank):
             with _sum_of(pushes, shard, update, weights) as total:
-                applied = update.apply(weights, total, shard.state, over_shards, pulled.value)
+                applied = update.apply(weights, total, shard.state, over_shards, pulled.value, shard.share)
                 shard.reached[rank] = update.step + 1, update.seen
             if weights is not shard.value:
                 shard.value[...] = weights
@@ -107,7 +107,7 @@ def _sum_of(pushes: list[Received], shard: Shard, update: Update, weights: Array
         for push in pushes:
             message = push.message.traced("push", update.step, shard.name.key)
             terms.append(borrowed.enter_context(message))
-        if update.optimizer and not (shard.codec or update.needs_norm):
+        if update.optimizer and not (shard.codec or shard.share or update.needs_norm):
             yield Sum(terms, weights.dtype)  # added block by block, as the optimizer reads it
             return
         total = _room_for_sum(shard, weights) if update.optimizer else weights

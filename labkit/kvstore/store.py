@@ -12,6 +12,7 @@ from labkit.compression.compressors import Compressor
 from labkit.device import Array, Shape
 from labkit.kvstore.traits import Traits
 from labkit.kvstore.update import Update
+from labkit.nn.own_optimizer import OwnOptimizer
 from labkit.optimizer import State
 
 
@@ -55,6 +56,8 @@ class Store(ABC):
         self.comm = comm.group(range(comm.size), self.tag)
         self.pushers = list(range(comm.size))  # the ranks whose gradients leave their host
         self.compressor: Compressor | None = None
+        self.own_optimizer: OwnOptimizer | None = None  # the model's
+        self.starts: dict[str, int] = {}  # for that: where each key lies in the model's flat weights
         opened.append(self)
 
     @property

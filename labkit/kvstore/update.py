@@ -6,9 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.device import Array, Cost, square_norm
+from labkit.nn.own_optimizer import Groups, OptimizerShare
 from labkit.optimizer import OPTIMIZERS, Optimizer, State
 
 MASTER = "master"  # the slot of an optimizer's state that has the float32 weights of a float16 model
+
+
+@dataclass(kw_only=True)
+class OwnSettings(Optimizer):
+    """One step's settings for a model's own optimizer. Whoever holds the weights has a share of that."""
+
+    name = "own"
+    groups: Groups
+    own_slots: int
+
+    def cost(self, weights: Array) -> Cost:
+        return Cost(kernels=1, bytes=(3 + 2 * self.own_slots) * weights.nbytes)  # as in `passes`
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,8 @@ class Update:
         if meta["optimizer"] is None:
             return cls(**meta)
         name, arguments = meta["optimizer"]
-        fields: dict[str, Any] = meta | {"optimizer": OPTIMIZERS[name](**arguments)}
+        rule = OwnSettings if name == OwnSettings.name else OPTIMIZERS[name]
+        fields: dict[str, Any] = meta | {"optimizer": rule(**arguments)}
         return cls(**fields)
 
     @property
@@ -51,6 +65,7 @@ class Update:
         state: State,
         over_shards: Callable[[float], float] | None = None,
         pulled: Array | None = None,
+        share: OptimizerShare | None = None,
     ) -> bool:
         """Update `weights`, and return False if that was skipped because `grads` had overflowed.
 
@@ -68,7 +83,14 @@ class Update:
             if self.may_overflow and not math.isfinite(squares):
                 return False
             optimizer = self._clipped(optimizer, squares)
-        optimizer.update(weights, grads, state, pulled)
+        if share is None:
+            optimizer.update(weights, grads, state, pulled)
+            return True
+        assert isinstance(optimizer, OwnSettings)
+        if optimizer.rescale_grad != 1:
+            grads = grads * optimizer.rescale_grad
+        share.update(weights, grads, optimizer.groups, self.step)
+        state["t"] = state.get("t", 0) + 1
         return True
 
     def unscale(self, grads: Array) -> "Update":

@@ -13,6 +13,7 @@ from labkit.device import Allocator, Array, Cost, Shape, square_norm
 from labkit.errors import ConfigError
 from labkit.nn.layers import Layer, cross_entropy, run_back_in_reverse, run_in_order, size_in_order
 from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
+from labkit.nn.score import Score, with_accuracy
 
 
 class Sequential(Blueprint):
@@ -77,10 +78,17 @@ class SequentialModel(Model):
         run_back_in_reverse(self._stack, dscores)
 
     def predict(self, x: Array) -> Array:
+        """Scores of shape (samples, classes)."""
         return self._scores(x, training=False)
 
-    def overflowing_layer(self, x: Array) -> str | None:
-        x = self._as_input(x)
+    def score(self, batch: tuple[Array, Array], top_k: int) -> Score:
+        x, labels = batch
+        outputs = self.predict(x)
+        loss, _ = cross_entropy(outputs, labels)
+        return with_accuracy(Score(loss, len(labels)), outputs, labels, top_k)
+
+    def overflowing_layer(self, batch: tuple[Array, Array]) -> str | None:
+        x = self._as_input(batch[0])
         name = None
         for layer in self._stack:
             x = layer.run(x)
@@ -112,7 +120,7 @@ class SequentialModel(Model):
             layer.ready = partial(self._call_ready, position)
             layer.initialize(rng)
             for name, buffer in getattr(layer, "buffers", {}).items():
-                self.buffers[f"{layer.name}.{name}"] = buffer
+                self._buffers[f"{layer.name}.{name}"] = buffer
         # Within a `Residual` even the first layer must return its `dx`, to be added to the shortcut's.
         trained[0].first = any(layer is trained[0] for layer in self._stack)
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from labkit.device import Allocator, Array, Cost, Shape
 from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
+from labkit.nn.score import Score
 
 _BYTES = 4  # of a parameter, for `megabytes`
 
@@ -74,5 +75,5 @@ class _SizesOnlyModel(Model):
         for position in reversed(range(len(self.layers))):
             ready(position)
 
-    def predict(self, x: Array) -> Array:
+    def score(self, batch: tuple[Array, Array], top_k: int) -> Score:
         raise TypeError("A Profile has no weights to predict with.")

@@ -36,6 +36,7 @@ def replay_of_virtual(record: Record, config: Config) -> Replay:
 def final_settings(record: Record, config: Config) -> dict[str, Any]:
     """Those that bear on a run's speed, as they stood at its end."""
     settings = {name: getattr(config, name) for name in SPEED_SETTINGS}
+    settings |= record.info.pytorch.get("replay", {})
     global_batch = None
     for change in record.info.changes:
         settings |= {name: value for name, value in change["settings"].items() if name in SPEED_SETTINGS}

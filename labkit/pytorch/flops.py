@@ -8,7 +8,7 @@ weights it reads. One that reads none, such as attention's scores, is charged to
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from labkit.device import Shape
-from labkit.pytorch.trial import SAMPLES, run_trial
 
 Weights = Sequence[torch.nn.Parameter]  # the trained parameters of one layer
 
@@ -33,14 +32,14 @@ class Flops(NamedTuple):
     backward: int
 
 
-def count_flops(module: torch.nn.Module, shape: Shape, layers: Sequence[Weights]) -> list[Flops]:
-    """Return the FLOPs of each of the module's `layers`, for a sample of this shape."""
+def count_flops(run: Callable[[], Any], samples: int, layers: Sequence[Weights]) -> list[Flops]:
+    """Return the FLOPs of each of the `layers`. `run` makes a forward pass over so many `samples`."""
     counter = FlopCounterMode(display=False, custom_mapping=_MORE_FORMULAS)
-    tally = _LayerTally(counter, layers)
+    tally = _LayerTally(counter, layers, samples)
     try:
         # The module has had a trial already, and has given any warnings of its own there.
         with warnings.catch_warnings(action="ignore"), _countable(layers), counter, tally:
-            run_trial(module, shape)
+            run()
     except Exception as error:  # a module that cannot be counted can still be trained
         return _estimated(layers, f"{type(error).__name__}: {error}")
     if tally.first_layer is None:
@@ -67,10 +66,11 @@ class _LayerTally(TorchDispatchMode):
 
     supports_higher_order_operators = True  # such as torch.cond
 
-    def __init__(self, counter: FlopCounterMode, layers: Sequence[Weights]):
+    def __init__(self, counter: FlopCounterMode, layers: Sequence[Weights], samples: int):
         super().__init__()
         self._counter = counter
         self._layers = layers
+        self._samples = samples
         # Each weight's layer, by position. What is made from weights alone, such as a transpose, joins them.
         self._layer_of = WeakIdKeyDictionary()
         for position, weights in enumerate(layers):
@@ -97,7 +97,7 @@ class _LayerTally(TorchDispatchMode):
         forward = self._own_forward(layer)
         backward = 2 * forward  # one product for the weights' gradient, and one for the input's
         if layer == self.first_layer:
-            forward += self._counted[None] // SAMPLES  # frozen layers, which backward never reaches
+            forward += self._counted[None] // self._samples  # frozen layers, which backward never reaches
         return Flops(forward, backward)
 
     def _follow_weights(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
@@ -122,9 +122,9 @@ class _LayerTally(TorchDispatchMode):
     def _own_forward(self, layer: int) -> int:
         """PyTorch counts only products, but a layer that has none, such as a norm, takes time too."""
         if self._counted[layer]:
-            return self._counted[layer] // SAMPLES
+            return self._counted[layer] // self._samples
         if self._outputs[layer]:
-            return _MULTIPLY_AND_ADD * self._outputs[layer] // SAMPLES
+            return _MULTIPLY_AND_ADD * self._outputs[layer] // self._samples
         if layer in self._read and layer not in self._applied:  # so it does its work outside PyTorch
             return _each_weight_once(self._layers[layer])
         return 0

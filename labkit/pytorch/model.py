@@ -1,160 +1,205 @@
-"""One rank's copy of a PyTorch module.
+"""One worker's copy of the user's PyTorch work, as the training loop sees it."""
 
-Its parameters and gradients are views of labkit's flat arrays: NumPy's own memory on a CPU, and CuPy's
-through DLPack. PyTorch's hooks say when each layer's gradient is complete.
-"""
-
-import contextvars
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.dlpack import from_dlpack
 
-from labkit.device import Allocator, Array, namespace, on_gpu
+from labkit.device import Allocator, Array
 from labkit.nn.model import Hook, LayerInfo, Model
-
-
-class _Placed(NamedTuple):
-    parameter: torch.Tensor
-    view: torch.Tensor  # the part of the flat weights where its values belong
+from labkit.nn.own_optimizer import OwnOptimizer
+from labkit.nn.score import Score
+from labkit.pytorch.aside import Aside
+from labkit.pytorch.batch_norm import norms_in, synchronise, with_too_few_samples
+from labkit.pytorch.gradients import GradientCollector
+from labkit.pytorch.objective import Objective, Outcome, evaluating, modes_kept
+from labkit.pytorch.optimizers import TorchOptimizer
+from labkit.pytorch.parameters import FlatParameters, trained_parameters
+from labkit.pytorch.randomness import reseed, torch_generator
+from labkit.pytorch.recipe import Recipe
+from labkit.pytorch.scoring import with_any_accuracy
+from labkit.pytorch.state import ModuleState
+from labkit.pytorch.tensors import as_tensor, to_device
+from labkit.pytorch.terms import IN_GRAPH, terms_in
+from labkit.pytorch.together import Together
+from labkit.pytorch.work import Work
 
 
 class TorchModel(Model):
-    def __init__(self, module: Any, loss: Any, layers: list[LayerInfo], empty: Allocator, dtype: DTypeLike):
+    def __init__(
+        self,
+        work: Work,
+        recipe: Recipe,
+        layers: list[LayerInfo],
+        empty: Allocator,
+        dtype: DTypeLike,
+        make_optimizer: Callable[[Work, dict[str, torch.nn.Parameter]], OwnOptimizer | None],
+    ):
         super().__init__(layers, empty, dtype)
-        flat = _as_tensor(self.weights)
-        self._dtype = flat.dtype
-        self._module = module.to(flat.device, flat.dtype)
-        self._loss = loss.to(flat.device) if isinstance(loss, torch.nn.Module) else loss
-        self._placed: list[_Placed] = []
-        self._move_parameters_in()
-        self._find_buffers()
+        self._flat_weights = as_tensor(self.weights)
+        self._device = self._flat_weights.device
+        work.to(self._device)
+        if recipe.precision == "float16":
+            work.module.half()
+        self._work = work
+        self._recipe = recipe
+        self._objective = Objective(work, recipe)
+        self._trained = trained_parameters(work, layers)
+        self.optimizer = make_optimizer(work, self._trained)
+        self.callbacks = work.callbacks
 
-    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
+        self._flat = FlatParameters(self._trained, self._flat_weights)
+        self._flat.from_module()
+        self._gradients = GradientCollector(self._trained, layers, as_tensor(self.grads), recipe.holds_back)
+        self._state = ModuleState(work, self._trained)
+        self._together: Together | None = None
+        self._aside = Aside(on_greenlet=False)
+        self._shares_changes = self._gathers = False
+        self._is_lent = False
+        self._lent = ExitStack()  # to callbacks
+
+        if recipe.loss_is == "sum" and not recipe.divides_sum:
+            self.loss_is = "sum"
+        elif recipe.counted_by:
+            self.loss_is = "counted mean"
+        own_torch = torch_generator(self._device)
+        self._seeded = [own_torch if each == "torch" else each for each in sorted(recipe.generators)]
+        self.generators = frozenset(each for each in self._seeded if isinstance(each, str))
+
+    def join(self, comm: Any, identical: bool) -> None:
+        recipe, module = self._recipe, self._work.module
+        if identical and comm.size > 1 and recipe.loss_is == "of one pass":
+            raise ValueError("the loss is no mean over samples or tokens, so only one worker can train on it")
+        self._shares_changes = identical and bool(recipe.changes_weights)
+        self._gathers = identical and recipe.loss_is == "of whole batch"
+        has_collectives = self._shares_changes or self._gathers or bool(norms_in(module, synchronised=True))
+        self.needs_every_worker = has_collectives and comm.size > 1
+        if self.needs_every_worker:
+            self._aside = Aside(self.on_greenlet)
+            self._together = Together(comm, self._aside)
+        model = weakref.proxy(self)
+        synchronise(module, self._together, counts=lambda: model.samples > 0)
+
+    def on_device(self, batch: Any) -> Any:
+        return to_device(batch, self._device)
+
+    def forward(self, batch: Any, need: Hook) -> float:
         for position in range(len(self.layers)):  # a module may read any weight at any time
             need(position)
-        x, targets = batch
-        self._seed_dropout()
-        self._module.train()
-        outputs = self._module(_as_tensor(x).to(self._dtype))
-        self._total_loss = self._summed_loss(outputs, _as_tensor(targets))
-        self._put_parameters_back()
-        self._find_buffers()
-        return self._total_loss.item()
+        self._flat.to_module()
+        reseed(self._seeded, self.entropy)  # so that a resumed run draws what it would have drawn anyway
+        versions = self._flat.versions()
+        with with_too_few_samples(self._work.module, self.samples) if self.samples < 2 else nullcontext():
+            outcome = self._aside.run(partial(self._run_forward, batch))
+        if self._flat.versions() != versions:
+            self._check_unchanged(versions)
+        self._loss = outcome.loss
+        self._weight, self.terms = self._weigh(outcome, batch)
+        return self._weight * outcome.loss.item() if self._weight else 0.0
 
     def backward(self, ready: Hook, scale: float) -> None:
-        self.grads[...] = 0
-        # For each layer that has not been reported yet, how many of its gradients are still to come.
-        self._missing = [len(layer.tensors) for layer in self.layers]
         held_back: list[int] = []
-        if self.on_greenlet:
-            # `ready` may switch to another rank, which is not safe while autograd is using this thread.
-            self._ready: Hook = held_back.append
-        else:
-            # On a GPU the hooks run on autograd's own thread, which must see the caller's lane.
-            context = contextvars.copy_context()
-            self._ready = lambda position: context.run(ready, position)
-
-        if self._total_loss.requires_grad:
-            (self._total_loss * scale).backward()
-        del self._total_loss
-
-        for position in held_back:
-            ready(position)
-        for position in reversed(range(len(self._missing))):  # these waited for a parameter that was unused
+        # On the virtual clock `ready` switches to another rank, which is not safe within autograd.
+        tell = held_back.append if self.on_greenlet else partial(self._tell, ready)
+        backward = partial(self._run_backward, self._weight * scale)
+        last = self._aside.run(partial(self._gradients.collect, backward, tell))
+        for position in held_back + last:
             ready(position)
 
-    def predict(self, x: Array) -> Array:
-        self._module.eval()
-        with torch.no_grad():
-            outputs = self._module(_as_tensor(x).to(self._dtype))
-        self._put_parameters_back()
-        return self._as_array(outputs.float())
+    def score(self, batch: Any, top_k: int) -> Score:
+        self._flat.to_module()
+        before = self._flat_weights.clone() if self._recipe.changes_weights else None
+        needs_graph = not self._recipe.counted_by.keys().isdisjoint(IN_GRAPH)
+        with evaluating(self._work.module), torch.set_grad_enabled(needs_graph):
+            outcome = self._objective(batch)
+        weight, terms = self._weigh(outcome, batch)
+        if before is not None:
+            self._flat_weights.copy_(before)
+        if before is not None or self._device.type == "cuda":  # where an RNN moves its weights
+            self._flat.adopt()
+        score = Score(weight * outcome.loss.item(), terms) if terms else Score()
+        return with_any_accuracy(score, outcome, self._work.loss, top_k)
 
-    def loss_of(self, outputs: Array, targets: Array) -> float:
-        return self._summed_loss(_as_tensor(outputs), _as_tensor(targets)).item()
+    @property
+    def buffers(self) -> dict[str, Array]:
+        return self._state.buffers()
+
+    def set_buffer(self, name: str, values: Array) -> None:
+        self._state.set(name, values)
 
     def export(self) -> Iterator[tuple[str, Array]]:
-        for name, tensor in self._module.state_dict().items():
-            if isinstance(tensor, torch.Tensor):
-                yield name, tensor.cpu().numpy()
+        self._flat.to_module()
+        return self._state.export()
 
     def export_sources(self) -> dict[str, str]:
-        """A tied parameter has several names, and is saved under one."""
-        tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
-        saved = {id(tensors[name]): source for name, source in super().export_sources().items()}
-        return {
-            name: saved.get(id(tensor), f"frozen/{name}")
-            for name, tensor in self._module.state_dict(keep_vars=True).items()
-            if isinstance(tensor, torch.Tensor)
-        }
+        return self._state.sources()
 
     def frozen(self) -> dict[str, Array]:
-        names = [name for name, source in self.export_sources().items() if source.startswith("frozen/")]
-        state = self._module.state_dict()
-        return {name: state[name].cpu().numpy() for name in names}
+        return self._state.frozen()
 
-    def _move_parameters_in(self) -> None:
-        """Copy each parameter into `weights` and point it there, and point its gradient into `grads`."""
-        parameters = dict(self._module.named_parameters())
-        weights = self.named(self.weights)
-        grads = self.named(self.grads)
-        # Python's collector cannot see into PyTorch's hooks, so one that held the model would never be freed.
-        on_gradient = partial(TorchModel._on_gradient, weakref.proxy(self))
-        for position, layer in enumerate(self.layers):
-            for name in layer.tensors:
-                parameter = parameters[name]
-                view = _as_tensor(weights[name])
-                parameter.data = view.copy_(parameter.data)
-                parameter.grad = _as_tensor(grads[name])  # autograd adds into it, in place
-                parameter.register_post_accumulate_grad_hook(partial(on_gradient, position))
-                self._placed.append(_Placed(parameter, view))
+    def set_frozen(self, saved: dict[str, Array]) -> None:
+        for name, values in saved.items():
+            self._state.set(name, values)
 
-    def _put_parameters_back(self) -> None:
-        """A pass may move them out of `weights`, as an RNN's `flatten_parameters` does on a GPU."""
-        for parameter, view in self._placed:
-            if parameter.data_ptr() != view.data_ptr():
-                parameter.data = view.copy_(parameter.data)
+    def for_callbacks(self) -> torch.nn.Module:
+        if not self._is_lent:
+            self._is_lent = True
+            self._flat.to_module()
+            self._flat.from_module()  # so that rounding to a narrower type is not taken for their doing
+            self._lent.enter_context(modes_kept(self._work.module))
+        return self._work.module
 
-    def _find_buffers(self) -> None:
-        """This is needed after each pass too, as a module may replace a buffer instead of changing it."""
-        self.buffers = {name: self._as_array(tensor) for name, tensor in self._module.named_buffers()}
+    def after_callbacks(self) -> None:
+        self._is_lent = False
+        self._lent.close()
+        self._flat.from_module()
+        for name, parameter in self._work.parameters().items():
+            if parameter.requires_grad and name not in self._trained:
+                raise ValueError(f"a callback has unfrozen {name}; what is trained is settled at the start")
 
-    def _on_gradient(self, position: int, parameter: torch.Tensor) -> None:
-        """Report layers strictly from the last to the first, since all ranks must send in one order."""
-        self._missing[position] -= 1
-        while self._missing and self._missing[-1] == 0:
-            last = len(self._missing) - 1
-            del self._missing[last]
-            self._ready(last)
-
-    def _seed_dropout(self) -> None:
-        """From `entropy`, so that a resumed run draws the numbers that it would have drawn anyway."""
-        seed = int(np.random.SeedSequence(self.entropy).generate_state(1)[0])
-        if on_gpu(self.weights):
-            torch.cuda.manual_seed(seed)
+    def _run_forward(self, batch: Any) -> Outcome:
+        together = self._together
+        before = self._flat_weights.clone() if together and self._shares_changes else None
+        if together and self._gathers:
+            with self._objective.autocast():
+                outputs, targets = together.whole_batch(self._objective.outputs(batch), self.samples)
+                outcome = Outcome(self._objective.loss(outputs, targets))
         else:
-            torch.default_generator.manual_seed(seed)
+            outcome = self._objective(batch)
+        if self._recipe.changes_weights:
+            self._flat.from_module()
+        if together and before is not None:
+            together.share_changes(self._flat_weights, before, counts=self.samples > 0)
+            self._flat.to_module()
+        return outcome
 
-    def _summed_loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if targets.is_floating_point() and targets.numel() == outputs.numel():
-            targets = targets.reshape(outputs.shape)  # (n,) against (n, 1) would broadcast to (n, n)
-        loss = self._loss(outputs.float(), targets)
-        if getattr(self._loss, "reduction", "mean") == "sum":
-            return loss
-        return loss.mean() * len(targets)
+    def _check_unchanged(self, versions: list[tuple[int, int]]) -> None:
+        changed = next(self._flat.changed_since(versions), None)
+        if changed and not self._recipe.changes_weights:
+            raise ValueError(
+                f"the forward pass has changed the weight {changed}, which it did not do on the first "
+                "batch. Change weights in a callback, with kvstore='allreduce'"
+            )
+        self._flat.from_module()
 
-    def _as_array(self, tensor: torch.Tensor) -> Array:
-        """The same memory, as NumPy's array or CuPy's."""
-        tensor = tensor.detach()
-        return namespace(self.weights).from_dlpack(tensor) if on_gpu(self.weights) else tensor.numpy()
+    def _weigh(self, outcome: Outcome, batch: Any) -> tuple[float, float]:
+        """What the loss is multiplied by to make it a sum, and how many terms that sum has."""
+        recipe, samples = self._recipe, self.samples
+        if recipe.loss_is == "sum" or not samples:
+            return float(samples > 0), samples
+        terms = terms_in(outcome, batch, samples, recipe.counted_by) if recipe.counted_by else samples
+        return terms, terms
 
+    def _run_backward(self, scale: float) -> None:
+        loss = self._loss
+        del self._loss
+        if loss.requires_grad and (scale or self.needs_every_worker):  # a mean of no terms is NaN
+            loss.backward(torch.full_like(loss, scale))
 
-def _as_tensor(x: Array) -> torch.Tensor:
-    """The same memory, as PyTorch's tensor."""
-    return from_dlpack(x) if on_gpu(x) else torch.from_numpy(x)
+    def _tell(self, ready: Hook, position: int) -> None:
+        self._aside.on_rank(partial(ready, position))

@@ -46,6 +46,7 @@ class RunInfo:
     processes: dict[str, list[str]] = field(default_factory=dict)  # role -> each rank's Dask worker
     layers: list[dict[str, Any]] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
+    pytorch: dict[str, Any] = field(default_factory=dict)  # of a module: how it is called, and its types
     changes: list[dict[str, Any]] = field(default_factory=list)  # id, time, step, settings
     described: list[str] = field(default_factory=list)  # the settings that are saved only in words
     resumed: dict[str, int] = field(default_factory=dict)  # at the start: step, seen, and lr_scaling's passes

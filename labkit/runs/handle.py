@@ -73,8 +73,8 @@ class RunHandle:
         for name in changes:
             if name not in LIVE_SETTINGS:
                 raise ConfigError(f"{name} cannot change in a running job; {', '.join(LIVE_SETTINGS)} can.")
-        if callable(changes.get("lr")):
-            raise ConfigError("In a running job, lr can be set to a number but not to a function.")
+        if callable(changes.get("lr")) or changes.get("lr", 0) is None:
+            raise ConfigError("In a running job, lr can be set to a number but not to a function or None.")
         if self._driver is None or self._driver.ended.is_set() or not isinstance(self._latest, Config):
             raise RunError(f"The run is {self.status}, so its settings can no longer change.")
         if "workers" in changes and changes.keys().isdisjoint({"batch_size", "global_batch_size"}):

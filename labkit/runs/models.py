@@ -15,13 +15,8 @@ def is_torch_module(model: Any) -> bool:
 
 
 def blueprint_of(settings: ModelSettings) -> Blueprint:
+    """Of any model but a PyTorch module."""
     model = settings.model
-    if is_torch_module(model):
-        from labkit.pytorch.module import TorchBlueprint
-
-        return TorchBlueprint(model, settings.loss)
-    if settings.loss is not None:
-        raise ConfigError("loss is for a PyTorch model; labkit's own use cross-entropy.")
     if isinstance(model, Blueprint):
         return model
     if not isinstance(model, str):

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 
 from labkit.compression.compressors import make_compressor
-from labkit.config.groups import ExchangeSettings, ModelSettings
+from labkit.config.groups import ExchangeSettings, UpdateSettings
 from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.settings import Config, check_batch, check_failure_settings
 from labkit.data.dataset import Dataset
@@ -20,6 +20,8 @@ from labkit.optimizer import OPTIMIZERS, SGD
 from labkit.runs.choices import choices_of
 from labkit.runs.models import blueprint_of
 from labkit.runs.profile import Profile
+from labkit.runs.task import Task, task_of
+from labkit.training.callbacks import check_callbacks
 from labkit.runs.resume import LIMITS, EarlierRun
 from labkit.runtime.job import LeastMemory
 from labkit.runtime.runtime import Runtime
@@ -36,9 +38,7 @@ _SLOT_BYTES = 4  # an optimizer's state is float32, whatever the model's dtype
 @dataclass
 class Plan:
     config: Config  # as the user gave it, with defaults filled in
-    blueprint: Blueprint
-    data: Dataset | None  # a `Profile` has none
-    layers: list[LayerInfo]
+    task: Task
     briefing: Briefing  # for its first group of workers
     wholeness: Wholeness
     memory: LeastMemory
@@ -50,33 +50,26 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
         earlier = EarlierRun(settings["resume"])
         settings = earlier.settings_with(settings)
     config = Config.of(**_with_defaults(settings))
-    blueprint = blueprint_of(ModelSettings.within(config))
     _check_exchange(ExchangeSettings.within(config), config.dtype)
-    check_choice("optimizer", config.optimizer, OPTIMIZERS)
+    check_callbacks(config.callbacks)
     check_failure_settings(config)
     runtime.check(config)
     _check_overhead(config.workers, runtime)
 
-    if isinstance(blueprint, Profile):
-        _check_profile(config, blueprint, runtime)
-        data = None
-        layers = blueprint.describe((), 0)
-    else:
-        data = _load(config)
-        check_batch(config, len(data.train))
-        layers = blueprint.describe(data.shape, len(data.classes))
-    check_size("The number of layers with parameters", len(layers), MOST_LAYERS)
+    task = task_of(config, runtime, earlier)
+    check_batch(config, task.data.train.length if task.data else None)
+    check_size("The number of layers with parameters", len(task.layers), MOST_LAYERS)
     briefing = Briefing(passes=config.workers * config.accumulate)
     if earlier:
-        briefing = earlier.briefing(config, layers, data)
+        briefing = earlier.briefing(config, task.layers, task.data)
     if config.restarts and not config.checkpoint_every:
-        seconds = runtime.seconds_to_store(_weight_bytes(config, layers) + _optimizer_bytes(config, layers))
+        seconds = runtime.seconds_to_store(_weight_bytes(task) + _optimizer_bytes(task))
         briefing = replace(briefing, checkpoint_gap=seconds / _WRITING_SHARE)
 
-    memory = _least_memory(config, layers)
-    if runtime.uses_callers_memory(real_weights=data is not None):
+    memory = _least_memory(config, task)
+    if runtime.uses_callers_memory(real_weights=task.data is not None):
         _check_fits_here(config.workers * memory.worker + config.servers * memory.server)
-    return Plan(config, blueprint, data, layers, briefing, _wholeness(config), memory)
+    return Plan(config, task, briefing, _wholeness(config, task), memory)
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -89,29 +82,17 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         settings["servers"] = 1
     elif settings["servers"] == 0:
         raise ConfigError(f"servers=0 is not valid for {kvstore}: use 1 or more, or kvstore='allreduce'.")
+    has_own_rate = callable(settings.get("optimizer"))
+    if settings.get("lr") is None:
+        settings["lr"] = None if has_own_rate else UpdateSettings().lr
+    if has_own_rate:
+        settings.setdefault("momentum", 0)
     is_profile = isinstance(settings.get("model"), Profile)
     if is_profile:
         settings["dataset"] = None
     if all(settings.get(limit) is None for limit in LIMITS):
         settings |= {"steps": _PROFILE_STEPS} if is_profile else {"epochs": _EPOCHS}
     return settings
-
-
-def _load(config: Config) -> Dataset:
-    numbers: bool | None = False  # whether the targets are numbers and not classes; None leaves it to them
-    if config.loss is not None:
-        from labkit.pytorch.module import wants_numbers
-
-        numbers = wants_numbers(config.loss) or None
-    for_imagenet = isinstance(config.model, str) and config.model in IMAGENET_MODELS
-    return load_dataset(
-        config.dataset,
-        config.validation,
-        config.label,
-        numbers=numbers,
-        scale=config.scale_features,
-        made_for=IMAGENET if for_imagenet else None,
-    )
 
 
 def _check_exchange(settings: ExchangeSettings, dtype: str) -> None:
@@ -125,37 +106,26 @@ def _check_exchange(settings: ExchangeSettings, dtype: str) -> None:
         )
 
 
-def _check_profile(config: Config, profile: Profile, runtime: Runtime) -> None:
-    for name in "epochs", "lr_epochs", "warmup_epochs":
-        if getattr(config, name):
-            raise ConfigError(f"A Profile has no dataset, so {name} means nothing; limit it with steps=.")
-    if profile.samples_per_second is None and not runtime.times_flops:
-        raise ConfigError(
-            f"On a real cluster {profile} needs samples_per_second=, as no GPU preset times it."
-        )
-
-
-def _wholeness(config: Config) -> Wholeness:
+def _wholeness(config: Config, task: Task) -> Wholeness:
     traits = traits_of(config.kvstore)
-    has_no_memory = issubclass(OPTIMIZERS[config.optimizer], SGD) and config.momentum == 0
-    workers_have_all = traits.in_step and has_no_memory and config.dtype != "float16"
+    workers_have_all = traits.in_step and not task.has_memory and config.dtype != "float16"
     return Wholeness(config.servers, traits.in_step, needs_servers=not workers_have_all)
 
 
-def _weight_bytes(config: Config, layers: list[LayerInfo]) -> int:
-    return sum(layer.size for layer in layers) * np.dtype(config.dtype).itemsize
+def _weight_bytes(task: Task) -> int:
+    return sum(layer.size for layer in task.layers) * np.dtype(task.dtype).itemsize
 
 
-def _optimizer_bytes(config: Config, layers: list[LayerInfo]) -> int:
-    return sum(layer.size for layer in layers) * _SLOT_BYTES * len(OPTIMIZERS[config.optimizer].slots)
+def _optimizer_bytes(task: Task) -> int:
+    return sum(layer.size for layer in task.layers) * _SLOT_BYTES * task.slots
 
 
-def _least_memory(config: Config, layers: list[LayerInfo]) -> LeastMemory:
+def _least_memory(config: Config, task: Task) -> LeastMemory:
     traits = traits_of(config.kvstore)
     copies = 1 + _SNAPSHOTS if config.restarts and traits.in_step else 1
-    gradients = _weight_bytes(config, layers)
-    replica = gradients + copies * _weight_bytes(config, layers)
-    state = copies * _optimizer_bytes(config, layers)
+    gradients = _weight_bytes(task)
+    replica = gradients + copies * _weight_bytes(task)
+    state = copies * _optimizer_bytes(task)
     if traits.has_servers:
         return LeastMemory(worker=replica, server=(2 * gradients + state) / config.servers)
     if traits.shards_state:

@@ -74,10 +74,9 @@ class Profile(SizesOnlyBlueprint):
 
 def _measured(model: Any, shape: Sequence[int] | None) -> list[LayerInfo]:
     if is_torch_module(model):
-        from labkit.pytorch.module import TorchBlueprint
+        from labkit.pytorch.description import describe_on_zeros
 
-        blueprint = TorchBlueprint(model)
-        return blueprint.describe(tuple(shape or blueprint.guess_shape()), 0)
+        return describe_on_zeros(model, tuple(shape) if shape else None)
     check_choice("Profile: model", model, IMAGENET_MODELS)
     usual_shape, classes = IMAGENET
     return IMAGENET_MODELS[model]().describe(tuple(shape or usual_shape), classes)

@@ -44,7 +44,8 @@ class Recovery(Attempts):
         self._faults = list(config.faults)  # that have yet to strike
         self._policy = RestartPolicy(config.restarts)
         self._ledger = Ledger(record, config)
-        assembly = Assembly(plan.layers, traits, samples=len(plan.data.train) if plan.data else None)
+        data = plan.task.data
+        assembly = Assembly(plan.task.layers, traits, data.train.length if data else None, data is not None)
         self._state = NewestState(record, assembly, plan.wholeness)
 
         self._wanted = config.workers

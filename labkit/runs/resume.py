@@ -46,6 +46,19 @@ class EarlierRun:
         self._checkpoint = checkpoint
         check_settings_are_known(self._run, "resume")
 
+    @property
+    def had_own_optimizer(self) -> bool:
+        """Whether PyTorch made its updates."""
+        return "optimizer" in self._checkpoint.info[0]
+
+    @property
+    def tried_a_first_batch(self) -> bool:
+        """If not, its module was given floats and labels numbered from 0, and must get those again."""
+        return bool(self._info.pytorch)
+
+    def had_optimizer(self, optimizer: Any) -> bool:
+        return to_plain(optimizer) == self._info.settings["optimizer"]
+
     def settings_with(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings of the new run: those `given`, and the old run's for the rest."""
         was_loaded = self._run._driver is None
@@ -68,10 +81,11 @@ class EarlierRun:
             self._checkpoint,
             # The checkpoint itself tells how many workers there were by then.
             same_layout=all(same(name) for name in LAYOUT_SETTINGS if name != "workers"),
-            same_optimizer=same("optimizer"),
+            same_optimizer=self.had_optimizer(config.optimizer) and not self.had_own_optimizer,
         )
         self._check_unfinished("steps", config.steps, done=self._checkpoint.step)
-        self._check_unfinished("epochs", config.epochs, done=resumption.seen / self._info.data["train"])
+        if samples := self._info.data["train"]:  # which a stream does not know
+            self._check_unfinished("epochs", config.epochs, done=resumption.seen / samples)
 
         passes = config.workers * config.accumulate
         if config.global_batch_size == self._at_checkpoint()["global_batch_size"]:
@@ -106,6 +120,8 @@ class EarlierRun:
             dropped.update(("rank_order", "stragglers"))
         if isinstance(workers, int) and workers < (old.min_workers or 0):
             dropped.add("min_workers")
+        if "optimizer" in given and callable(given["optimizer"]) != ("optimizer" in self._info.described):
+            dropped.update(("lr", "momentum", "wd"))  # a PyTorch optimizer has its own
         if not old.servers:
             dropped.add("servers")
         return dropped

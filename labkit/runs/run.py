@@ -45,6 +45,11 @@ class Run(RunHandle):
         return summary.accuracy(self._record)
 
     @property
+    def notes(self) -> list[str]:
+        """What labkit guessed or changed about your data and your model, in sentences."""
+        return list(self._record.info.data.get("notes", []))
+
+    @property
     def weights(self) -> dict[str, Any]:
         """The final weights by name, as NumPy arrays; their mean, where replicas differ.
 
@@ -104,9 +109,18 @@ class Run(RunHandle):
 
     def state_dict(self) -> dict[str, Any]:
         """The final weights and buffers as PyTorch tensors, for the module's `load_state_dict`."""
-        from labkit.pytorch.weights import as_tensors
+        from labkit.pytorch.trained import state_dict
 
-        return as_tensors(self.weights)
+        return state_dict(self.weights, self._record.info.pytorch)
+
+    def predict(self, X: Any, *, scores: bool = False, model: Any = None, collate: Any = None) -> Any:
+        """A classifier's label for each sample; or any other model's outputs, as with `scores`.
+
+        A run that was loaded holds no code, so it needs a `model` or a `collate` of your own again.
+        """
+        from labkit.runs.prediction import predict
+
+        return predict(self, X, model, collate, scores)
 
     def plot(self) -> "Picture":
         """Throughput, loss and accuracy over time, and a timeline of the last steps."""

@@ -1,6 +1,7 @@
 """From a plan to a job for the runtime, and a record for what comes of it."""
 
 import dataclasses
+import warnings
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.deployment import Deployment
 from labkit.config.plain import to_plain
 from labkit.kvstore.registry import name_of, traits_of
-from labkit.kvstore.server import serve
+from labkit.training.serving import serve_training
 from labkit.record.folders import new_run_folder
 from labkit.record.journal import Journal
 from labkit.record.record import Record
@@ -22,6 +23,8 @@ from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Job, pack, pack_program
 from labkit.runtime.runtime import Runtime
 from labkit.training import loop
+
+_CALLERS_LEVEL = 4  # of the stack, above `launch`
 
 
 def start_run(
@@ -43,6 +46,8 @@ def start_run(
     plan = make_plan(settings, runtime)
     config = plan.config
     job = job_for(plan, pace)
+    for note in plan.task.data.notes if plan.task.data else ():
+        warnings.warn(note, stacklevel=_CALLERS_LEVEL)
 
     name = config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}"
     folder = new_run_folder(name) if saved else None
@@ -56,18 +61,21 @@ def start_run(
 
 
 def job_for(plan: Plan, pace: float | None = None) -> Job:
-    config = plan.config
+    config, task = plan.config, plan.task
     # The data travels apart, so that a cluster that has it already is not sent it again.
-    for_workers = config.model_copy(
-        update={"model": plan.blueprint, "loss": None, "dataset": None, "validation": None}
-    )
+    apart = {"loss": None, "dataset": None, "validation": None}
+    for_workers = config.model_copy(update={"model": task.blueprint} | apart | task.for_workers)
     worker = partial(loop.train, for_workers)
-    server = partial(serve, compressor=make_compressor(config.compression))
+    server = partial(
+        serve_training,
+        compressor=make_compressor(config.compression),
+        blueprint=task.blueprint if task.has_own_optimizer else None,
+    )
     return Job(
         deployment=Deployment.within(config),
         program=pack_program(worker, server),
-        data=pack(plan.data),
-        data_token=plan.data.token() if plan.data else "",
+        data=pack(task.data),
+        data_token=task.data.token() if task.data else "",
         pace=pace,
         memory=plan.memory,
         worth_rescuing=plan.wholeness.worth_rescuing,
@@ -78,9 +86,10 @@ def record_for(plan: Plan, name: str, runtime: Runtime) -> Record:
     record = new_record(name, plan.config, runtime)
     info = record.info
     info.waits_for_others = traits_of(plan.config.kvstore).waits_for_others
-    info.layers = [to_plain(dataclasses.asdict(layer)) for layer in plan.layers]  # sizes may be NumPy's
-    if plan.data:
-        info.data = plan.data.summary()
+    info.layers = [to_plain(dataclasses.asdict(layer)) for layer in plan.task.layers]  # sizes may be NumPy's
+    if plan.task.data:
+        info.data = plan.task.data.summary()
+    info.pytorch = plan.task.pytorch
     if resumption := plan.briefing.resumption:
         info.resumed = {
             "step": resumption.checkpoint.step,

@@ -78,5 +78,5 @@ def _check_replayable(run: RunHandle) -> None:
     check_settings_are_known(run, "what_if")
     was_loaded = run._driver is None
     for name in info.described:
-        if was_loaded and name in SPEED_SETTINGS:
+        if was_loaded and name in SPEED_SETTINGS and name not in info.pytorch.get("replay", {}):
             raise ConfigError(f"This run's {name} was your own code, which a saved run does not hold.")

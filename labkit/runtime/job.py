@@ -1,5 +1,6 @@
 """What a runtime is given."""
 
+import io
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from labkit.config.deployment import Deployment
 from labkit.config.fault import Fault
 from labkit.errors import ConfigError
 from labkit.record.checkpoint import Label
-from labkit.runtime.pickling import pickle_with_users_code
+from labkit.runtime.pickling import CodePickler, pickle_with_users_code
 from labkit.runtime.surroundings import Surroundings
 
 
@@ -55,10 +56,10 @@ def pack_program(worker: Callable[[Comm, Any], Any], server: Callable[[Comm], No
     return pack((worker, server))
 
 
-def pack(value: Any) -> bytes:
+def pack(value: Any, pickler: Callable[[io.BytesIO], CodePickler] = CodePickler) -> bytes:
     """Freeze `value` as it is now, with any code from the user's own folder."""
     try:
-        return pickle_with_users_code(value)
+        return pickle_with_users_code(value, pickler)
     except Exception as error:
         raise ConfigError(
             f"A function, model or dataset of this run cannot be sent to the workers ({error}). "

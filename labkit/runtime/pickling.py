@@ -4,6 +4,8 @@ import io
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -13,22 +15,7 @@ import cloudpickle
 _registry_lock = threading.Lock()  # cloudpickle's list of modules to send by value is global
 
 
-def pickle_with_users_code(value: Any) -> bytes:
-    with _registry_lock:
-        registered = cloudpickle.list_registry_pickle_by_value()
-        modules = [module for module in _users_modules() if module.__name__ not in registered]
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        try:
-            file = io.BytesIO()
-            _Pickler(file).dump(value)
-            return file.getvalue()
-        finally:
-            for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps each function's file name, which cloudpickle drops, so that tracebacks can show their lines."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -36,6 +23,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, arguments = self.dispatch_table[CodeType](obj)
             return _code_from, (obj.co_filename, make, arguments)
         return super().reducer_override(obj)
+
+
+def pickle_with_users_code(value: Any, pickler: Callable[[io.BytesIO], CodePickler] = CodePickler) -> bytes:
+    with _registry_lock:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        modules = [module for module in _users_modules() if module.__name__ not in registered]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            file = io.BytesIO()
+            pickler(file).dump(value)
+            return file.getvalue()
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def _code_from(file: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
@@ -58,6 +60,7 @@ def uninstalled_modules(names: Iterable[str]) -> list[ModuleType]:
     """Of the imported modules with these names, those that are the user's own source files."""
     standard_library = (str(Path(sys.base_prefix, "lib")), str(Path(sys.base_prefix, "Lib")))
     found = []
+    is_installed = cache(_is_installed)
     for name in list(names):
         module = sys.modules.get(name)
         if type(module) is not ModuleType:  # a lazy module would load itself if it were looked at
@@ -65,6 +68,18 @@ def uninstalled_modules(names: Iterable[str]) -> list[ModuleType]:
         file = vars(module).get("__file__") or ""
         installed = file.startswith(standard_library) or "-packages" in file  # as in a venv in that folder
         alias = module.__name__ != name
-        if file.endswith(".py") and not (installed or alias or name.split(".")[0] == "labkit"):
+        package = name.partition(".")[0]
+        if file.endswith(".py") and not (installed or alias or package == "labkit" or is_installed(package)):
             found.append(module)
     return found
+
+
+def _is_installed(package: str) -> bool:
+    """Whether pip put it where it is, as `pip install --target libs` does. It then lists its files."""
+    module = sys.modules.get(package)
+    place = Path(next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None) or "")
+    for distribution in metadata.distributions(path=[str(place.parent)]):
+        record = distribution.read_text("RECORD") or ""
+        if any(line.startswith((f"{package}/", f"{package}.py,")) for line in record.splitlines()):
+            return True
+    return False

@@ -23,7 +23,8 @@ _SAVED = ("step", "seen", "epoch", "losses", "loss_scale", "t", "own")  # of eac
 class Assembly:
     layers: Sequence[LayerInfo]
     traits: Traits
-    samples: int | None  # in the training set; a `Profile` has none, and no values to save
+    samples: int | None  # in the training set, if that is known
+    has_values: bool  # a `Profile` has none to save
 
     def join(self, pieces: list[Piece], starts: Sequence[Place]) -> Checkpoint:
         """`starts` are where the group's workers began."""
@@ -33,28 +34,33 @@ class Assembly:
 
         info = [{name: piece.info[name] for name in _SAVED} for piece in own]
         info[0]["exported"] = replica.info["exported"]
+        if "callbacks" in replica.info:
+            info[0]["callbacks"] = replica.info["callbacks"]
+        holders = [*enumerate(own), *((0, piece) for piece in [replica, *shards])]
+        if states := [each.info["optimizer"] | {"rank": rank} for rank, each in holders if "optimizer" in each.info]:
+            info[0]["optimizer"] = states
         for piece in shards:
             info[0]["t"] = info[0]["t"] | piece.info["t"]
         if not self.traits.in_step:
             reached = info[0]["reached"] = _reached_by_shard(shards, starts)
             for rank, start in enumerate(starts):
-                info[rank] |= self._place_on_servers(reached, rank, start)._asdict()
+                info[rank] |= self._place_on_servers(reached, rank, start, info[rank]["epoch"])._asdict()
 
-        tensors = self._tensors(replica, shards, own) if self.samples else {}
+        tensors = self._tensors(holders, replica.info["buckets"]) if self.has_values else {}
         return Checkpoint(min(each["step"] for each in info), info, tensors)
 
-    def _place_on_servers(self, reached: dict[str, list[list[int]]], rank: int, start: Place) -> Place:
+    def _place_on_servers(self, reached: dict[str, list[list[int]]], rank: int, start: Place, epoch: int) -> Place:
         """An async worker's step counts once every shard has applied its push."""
         step, seen = min(by_rank[rank] for by_rank in reached.values())
         if step == start.step:
             return start
-        return Place(step, seen, epoch=(seen - 1) // self.samples if self.samples else 0)
+        return Place(step, seen, epoch=(seen - 1) // self.samples if self.samples else epoch)
 
-    def _tensors(self, replica: Piece, shards: list[Piece], own: list[Piece]) -> dict[str, Array]:
+    def _tensors(self, holders: list[tuple[int, Piece]], bucket_starts: dict[str, int]) -> dict[str, Array]:
         tensors = {}
         flats: dict[str, Array] = {}  # each laid out like the weights
         size = sum(layer.size for layer in self.layers)
-        for rank, piece in [*enumerate(own), *((0, piece) for piece in [replica, *shards])]:
+        for rank, piece in holders:
             for part, values in piece.arrays.items():
                 is_shared = part.name.startswith("optimizer/") and not self.traits.local
                 name = f"{0 if is_shared else rank}/{part.name}"
@@ -63,7 +69,7 @@ class Assembly:
                     continue
                 if name not in flats:
                     flats[name] = np.zeros(size, values.dtype)
-                start = replica.info["buckets"][part.bucket] + part.start
+                start = bucket_starts[part.bucket] + part.start
                 flats[name][start : start + values.size] = values
 
         for kind, flat in flats.items():
@@ -88,7 +94,7 @@ def _by_worker(pieces: list[Piece], workers: int) -> list[Piece]:
     buffers: dict[Part, Any] = {
         part: values for part, values in other.arrays.items() if part.name.startswith("buffers/")
     }
-    stand_in = Piece(other.label, other.info | {"own": {}}, buffers)
+    stand_in = Piece(other.label, {name: other.info[name] for name in _SAVED} | {"own": {}}, buffers)
     return [own.get(rank, stand_in) for rank in range(workers)]
 
 

@@ -14,7 +14,9 @@ from labkit.nn.model import Model
 from labkit.record.checkpoint import ANYONE, Label, Part, Piece
 from labkit.training.exchange import GradientExchange
 from labkit.training.neighbour import swap_with_neighbours
-from labkit.training.plain_state import flatten
+from labkit.kvstore.plain_state import flatten
+from labkit.kvstore.own_state import add_own_optimizer
+from labkit.training.callbacks import Callbacks
 from labkit.training.precision import LossScale
 from labkit.training.progress import Progress
 from labkit.training.resuming import OWN_OPTIMIZER
@@ -29,6 +31,7 @@ class Checkpointer:
         exchange: GradientExchange,
         progress: Progress,
         loss_scale: LossScale,
+        callbacks: Callbacks,
     ):
         self._comm = comm.group(range(comm.size), "snapshots")
         self._saver = StateSaver(comm)
@@ -37,6 +40,7 @@ class Checkpointer:
         self._store = exchange.store
         self._progress = progress
         self._loss_scale = loss_scale
+        self._callbacks = callbacks
         self._takes_snapshots = config.restarts > 0
         self._frozen = model.frozen()
         self._layout = {
@@ -100,6 +104,13 @@ class Checkpointer:
             own.info["own"][key] = flatten(rest, others)
             own.info["private"] |= residual is not None or bool(rest)
 
+        if self._model.optimizer and not traits.has_servers:
+            is_private = traits.local or is_irregular
+            add_own_optimizer(own if is_private else has_optimizer, self._model.optimizer, is_private)
+        if self._callbacks.functions:
+            memory: dict[str, Array] = {}
+            replica.info = replica.info | {"callbacks": flatten(self._callbacks.saved(), memory, "memory")}
+            replica.arrays |= {Part(name): values for name, values in memory.items()}
         own.arrays |= {Part(name): values for name, values in others.items()}
         own.arrays |= {Part(f"buffers/{name}"): values for name, values in self._model.buffers.items()}
         return own, replica

@@ -1,7 +1,7 @@
 """A clear end to a run whose numbers have stopped being finite."""
 
 import math
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from labkit.device import Array, square_norm
 from labkit.nn.model import Model
@@ -11,10 +11,10 @@ def is_finite(x: Array) -> bool:
     return math.isfinite(square_norm(x))
 
 
-def check_loss(model: Model, step: int, loss: float, inputs: Array | None) -> None:
-    """A `Profile` has no `inputs`, and no loss."""
-    if inputs is not None and not math.isfinite(loss):
-        layer = model.overflowing_layer(inputs)
+def check_loss(model: Model, step: int, loss: float, batch: Any) -> None:
+    """A `Profile` has no `batch`, and no loss."""
+    if batch is not None and not math.isfinite(loss):
+        layer = model.overflowing_layer(batch)
         diverged(model, step, f"the output of {layer}" if layer else "the loss")
 
 

@@ -9,7 +9,7 @@ from labkit.config.groups import ExchangeSettings
 from labkit.device import Array, Cost, namespace
 from labkit.kvstore.registry import open_store
 from labkit.kvstore.store import Outcome
-from labkit.nn.model import Model
+from labkit.nn.model import NO_GRADIENT, Model
 from labkit.training.buckets import Bucket, make_buckets
 from labkit.training.divergence import diverged, is_finite
 from labkit.training.progress import Step
@@ -41,6 +41,8 @@ class GradientExchange:
         self._travelling: dict[str, Handle] = {}  # by bucket
         self._incomplete: Step | None = None
         self._outcome = Outcome()  # of that step's buckets so far
+        self.store.own_optimizer = model.optimizer
+        self.store.starts = {bucket.key: bucket.part.start for bucket in self.buckets}
         for bucket in self.buckets:
             self.store.begin(bucket.key, bucket.weights, bucket.shapes)
 
@@ -49,6 +51,7 @@ class GradientExchange:
         grads = self._model.grads
         if self._accumulated is None:
             self._accumulated = namespace(grads).zeros_like(grads)
+            self._accumulated[...] = NO_GRADIENT
         with self._comm.work("copy", Cost(kernels=1, bytes=3 * grads.nbytes)):
             self._accumulated += grads
 
@@ -56,11 +59,14 @@ class GradientExchange:
         """Start to exchange a bucket's gradients for its new weights. It returns at once."""
         grads = bucket.grads
         update = plan.update
+        correction = plan.correction()
         cost = Cost(kernels=1, bytes=2 * grads.nbytes)
         with self._comm.work("copy", cost, nbytes=grads.nbytes, key=bucket.key):
             if self._accumulated is not None:
                 grads += self._accumulated[bucket.part]
-                self._accumulated[bucket.part] = 0
+                self._accumulated[bucket.part] = NO_GRADIENT
+            if correction != 1:
+                grads *= correction
             if plan.must_be_finite and not is_finite(grads):
                 diverged(self._model, update.step, "a gradient", grads_from=bucket.first)
             if update.clip_norm and not self.store.traits.in_step:

@@ -14,6 +14,10 @@ from labkit.device import to_host
 from labkit.kvstore.server import leave
 from labkit.kvstore.store import Outcome
 from labkit.nn.model import Model
+from labkit.nn.own_optimizer import OwnOptimizer
+from labkit.training.callbacks import Callbacks
+from labkit.training.serving import send_optimizer_state
+from labkit.training.tally import Tally
 from labkit.training.briefing import Briefing
 from labkit.training.checkpoints import Checkpointer
 from labkit.training.divergence import check_weights
@@ -47,7 +51,7 @@ class Worker:
     def train_step(self, step: Step) -> None:
         """One update: load, forward, backward, exchange."""
         for batch in self.feed.micro_batches(step):
-            step.loss += self.passes.forward(batch)
+            self.tally.add(step, batch, loss=self.passes.forward(batch))
             self.passes.backward(batch, self.updates.plan(step))  # gradients leave as they become ready
         self.exchange.wait_for_weights(step)
 
@@ -59,9 +63,15 @@ class Worker:
             if self.progress.has_crossed_epoch():
                 self._end_epoch(replicas_agree=self.exchange.store.identical)
                 self.progress.epoch += 1
+                self._validated_before = self.progress.step
+            self._call_back()
+            if self.steering.ended_by:
+                break
             step = self.progress.begin_step(self.config)
+            self.updates.schedule(step)
             self.train_step(step)
             self.progress.end_step(step)
+            self.callbacks.note_step(step.number, step.epoch, self.tally.mean_loss)
             self.exchange.complete_if_back()
         return self._finish()
 
@@ -69,29 +79,38 @@ class Worker:
         resumption = briefing.resumption and briefing.resumption.for_group(comm.size)
         self.comm = comm
         self.data = data
+        self._validated_before = -1  # the step, the last time
         self.model = _build_model(comm, config, data)
         if resumption and data:
             resumption.restore_weights(self.model)
+        own_optimizer = self.model.optimizer
+        if own_optimizer:
+            _restore_optimizer(comm, own_optimizer, resumption.own_optimizer(comm.rank) if resumption else [])
 
         settings = ExchangeSettings.within(config)
-        if config.clip_norm:  # which needs the norm of the whole gradient before any of it is applied
+        # Clipping needs the norm of the whole gradient before any of it is applied.
+        if config.clip_norm or (own_optimizer and own_optimizer.needs_whole_model):
             settings = as_one_bucket(settings)
         self.exchange = GradientExchange(comm, self.model, settings, when_complete=self._complete_step)
         store = self.exchange.store
 
-        self.progress = Progress(comm, data, config.seed, briefing.passes)
-        self.feed = Feed(comm, data, self.model.weights, self.progress.sampler)
+        self.model.join(comm, store.identical)
+        self.feed = Feed(comm, data, self.model, config.seed)
+        self.progress = Progress(comm, self.feed.sampler, briefing.passes)
+        self.callbacks = Callbacks(comm, self.model, config, store.traits, data.train.length if data else None)
+        self.tally = Tally(comm, self.model, store.identical, wants_loss=bool(self.callbacks.functions))
         self.passes = Passes(comm, self.model, self.exchange, config.seed, settings.overlap)
-        self.updates = UpdatePlanner(config.dtype, store.traits, settings)
+        self.updates = UpdatePlanner(config.dtype, store.traits, settings, self.tally, own_optimizer)
         self.log = StepLog(comm, self.model, store, has_weights=data is not None)
         self.newest_weights = NewestWeights(comm, self.model, has_weights=data is not None)
         loss_scale = self.updates.loss_scale
-        self.checkpointer = Checkpointer(comm, config, self.model, self.exchange, self.progress, loss_scale)
+        self.checkpointer = Checkpointer(comm, config, self.model, self.exchange, self.progress, loss_scale, self.callbacks)
         if resumption:
             if data:
                 resumption.restore_store(self.model, store, self.exchange.buckets)
             resumption.restore_places(store, self.exchange.buckets)
             resumption.restore_progress(comm, self.progress, loss_scale)
+            resumption.restore_callbacks(self.model, self.callbacks)
         self.steering = Steering(comm, config, store.traits.in_step, briefing, self.progress.step)
 
     @property
@@ -116,8 +135,15 @@ class Worker:
         self.exchange.complete()
         losses = self.progress.take_losses()
         if self.data:
-            held_out, epoch = self.data.validation, self.progress.epoch
-            validate(self.comm, self.model, held_out, self.config.top_k, epoch, losses, replicas_agree)
+            epoch = self.progress.epoch
+            result = validate(self.comm, self.model, self.data, self.config, epoch, losses, replicas_agree)
+            self.callbacks.note_validation(result)
+
+    def _call_back(self) -> None:
+        """For the last step. It comes after any validation, so that the callbacks can act on that."""
+        if self.callbacks.is_due:
+            self.exchange.complete()
+            self.callbacks.call(self.steering)
 
     def _save_checkpoint(self, resizing: bool) -> None:
         """The last one. A `Profile` has a use for it only if another group takes over."""
@@ -137,14 +163,26 @@ class Worker:
             resizing = self.steering.any_worker_resizes()
             self._save_checkpoint(resizing)
         check_weights(self.model, self.progress.step - 1)
+        ended_by = self.steering.ended_by
+        if not resizing:
+            if self._validated_before != self.progress.step or not self.exchange.store.identical:
+                self._end_epoch(replicas_agree=True)
+            self._call_back()
+        self.callbacks.close()
         if resizing:
             return Result("resize", weights={})
-        self._end_epoch(replicas_agree=True)
 
         weights = {}
         if self.data and self.comm.rank == 0:
             weights = {name: to_host(values) for name, values in self.model.export()}
-        return Result(self.steering.ended_by, weights)
+        return Result(ended_by, weights)
+
+
+def _restore_optimizer(comm: Comm, optimizer: OwnOptimizer, saved: list[Any]) -> None:
+    if not comm.servers:
+        optimizer.restore(saved)
+    elif comm.rank == 0:
+        send_optimizer_state(comm, saved)
 
 
 def _take_briefing(comm: Comm) -> Briefing:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from labkit.comm.comm import Comm
 from labkit.device import Cost
-from labkit.nn.model import Model
+from labkit.nn.model import NO_GRADIENT, Model
 from labkit.training.buckets import Bucket
 from labkit.training.divergence import check_loss
 from labkit.training.exchange import GradientExchange
@@ -28,9 +28,10 @@ class Passes:
     def forward(self, batch: MicroBatch) -> float:
         """Return the sum of the batch's losses."""
         self._model.entropy = (self._seed, self._comm.rank, batch.step, batch.number)
+        self._model.samples = batch.samples
         loss = self._run_forward(batch)
         self._exchange.complete()  # the pass has needed every bucket, so this does not wait
-        check_loss(self._model, batch.step, loss, batch.inputs)
+        check_loss(self._model, batch.step, loss, batch.content)
         return loss
 
     def backward(self, batch: MicroBatch, plan: UpdatePlan) -> None:
@@ -61,8 +62,8 @@ class Passes:
 
         loss = 0.0
         with self._comm.work("forward") as work:
-            if batch.samples:
-                loss = self._model.forward((batch.inputs, batch.labels), before_layer)
+            if batch.samples or self._model.needs_every_worker:
+                loss = self._model.forward(batch.content, before_layer)
             else:
                 for bucket in self._exchange.buckets:
                     before_layer(bucket.first)
@@ -79,9 +80,9 @@ class Passes:
                     when_ready(bucket)
 
         with self._comm.work("backward") as work:
-            if batch.samples:
+            if batch.samples or self._model.needs_every_worker:
                 self._model.backward(after_layer, plan.scale)
             else:  # the other workers still expect a gradient from this one
-                self._model.grads[...] = 0
+                self._model.grads[...] = NO_GRADIENT
                 for bucket in reversed(self._exchange.buckets):
                     after_layer(bucket.first)

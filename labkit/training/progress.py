@@ -10,6 +10,7 @@ from labkit.config.groups import DurationSettings
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler, Share
+from labkit.nn.own_optimizer import Groups
 from labkit.training.learning_rate import learning_rate
 
 
@@ -24,6 +25,7 @@ class Step:
     start: float
     end: float = 0.0
     loss: float = 0.0  # summed over this worker's samples
+    groups: Groups | None = None  # the settings of the model's own optimizer
 
     @property
     def samples(self) -> int:
@@ -49,11 +51,11 @@ class Losses(NamedTuple):
 
 
 class Progress:
-    def __init__(self, comm: Comm, data: Dataset | None, seed: int, passes: int):
+    def __init__(self, comm: Comm, sampler: Sampler, passes: int):
         self.step = 0  # the next to be taken
         self.epoch = 0
         self.losses = Losses()  # of this epoch
-        self.sampler = Sampler(len(data.train) if data else None, seed)
+        self.sampler = sampler
         self._comm = comm
         self._passes = passes  # for `lr_scaling`
 

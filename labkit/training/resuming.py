@@ -12,7 +12,8 @@ from labkit.kvstore.update import MASTER
 from labkit.nn.model import Model
 from labkit.record.checkpoint import Checkpoint
 from labkit.training.buckets import Bucket
-from labkit.training.plain_state import unflatten
+from labkit.kvstore.plain_state import unflatten
+from labkit.training.callbacks import Callbacks
 from labkit.training.precision import LossScale
 from labkit.training.progress import Losses, Place, Progress
 
@@ -59,6 +60,19 @@ class Resumption:
         """Before the store begins, and gives every worker rank 0's."""
         replicas = self._by_rank(model, f"optimizer/{MASTER}") or self._by_rank(model, "weights")
         model.weights[...] = beside(model.weights, _mean(replicas))
+        model.set_frozen(self.checkpoint.under("0/frozen/"))
+
+    def own_optimizer(self, rank: int) -> list[Any]:
+        """The parts of the state that a model's own optimizer is to start from on this rank."""
+        saved = self.checkpoint.info[0].get("optimizer", [])
+        private = {each["rank"]: [each] for each in saved if each["private"]}
+        common = [each for each in saved if not each["private"]]
+        chosen = (self.same_layout and private.get(rank)) or common or private.get(0, [])
+        return [unflatten(each["state"], self.checkpoint.under(f"{each['rank']}/")) for each in chosen]
+
+    def restore_callbacks(self, model: Model, callbacks: Callbacks) -> None:
+        if saved := self.checkpoint.info[0].get("callbacks"):
+            callbacks.restore(unflatten(saved, self.checkpoint.under("0/"), model.weights))
 
     def restore_store(self, model: Model, store: Store, buckets: list[Bucket]) -> None:
         """Every worker calls it, after the store has begun."""
@@ -96,17 +110,17 @@ class Resumption:
             loss_scale.value, loss_scale.steps_unchanged = self._slowest["loss_scale"]
 
     def _restore_buffers(self, model: Model, rank: int) -> None:
-        old_ranks = range(len(self.checkpoint.info))
-        for name, buffer in model.buffers.items():
-            saved = {each: self.checkpoint.tensors[f"{each}/buffers/{name}"] for each in old_ranks}
-            values = saved[rank] if self.same_layout else _mean(saved)
-            buffer[...] = beside(buffer, np.asarray(values, buffer.dtype))
+        saved = [self.checkpoint.under(f"{each}/buffers/") for each in range(len(self.checkpoint.info))]
+        for name, values in saved[rank if self.same_layout else 0].items():
+            if not self.same_layout and values.dtype.kind == "f":
+                values = np.mean([buffers[name] for buffers in saved], axis=0)
+            model.set_buffer(name, np.asarray(values))
 
     def _optimizer_slots(self, model: Model, source: int) -> dict[str, Array]:
         """Those that the new run has a use for."""
         saved = {name.partition("/")[0] for name in self.checkpoint.under(f"{source}/optimizer/")}
         slots = {}
-        for slot in sorted(saved):
+        for slot in sorted(saved) if model.optimizer is None else ():
             wanted = model.weights.dtype == "float16" if slot == MASTER else self.same_optimizer
             if wanted:
                 replicas = self._by_rank(model, f"optimizer/{slot}")

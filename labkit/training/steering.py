@@ -63,7 +63,7 @@ class Steering:
         for agreed in self._agreed.copy():  # the lane may add to it meanwhile
             if agreed.step <= step:
                 self._agreed.remove(agreed)
-                self._make(agreed.change, step)
+                self.make(agreed.change, step)
 
     def close(self) -> None:
         if self._in_step and self._comm.rank == 0:
@@ -124,7 +124,7 @@ class Steering:
         self._agree(step, changes)
         self._comm.spawn(self._answer)
 
-    def _make(self, change: Change, step: int) -> None:
+    def make(self, change: Change, step: int) -> None:
         if change.get("checkpoint"):
             self.checkpoint_is_due = True
         elif change.get("stop"):

@@ -1,10 +1,14 @@
 """What a step's gradient is multiplied by, and how the optimizer is to apply it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from labkit.config.groups import ExchangeSettings, UpdateSettings
 from labkit.kvstore.traits import Traits
-from labkit.kvstore.update import Update
+from labkit.kvstore.update import OwnSettings, Update
+from labkit.nn.own_optimizer import OwnOptimizer
+from labkit.training.tally import Tally
 from labkit.optimizer import OPTIMIZERS, Optimizer
 from labkit.training.precision import LossScale
 from labkit.training.progress import Step
@@ -12,23 +16,36 @@ from labkit.training.progress import Step
 
 class UpdatePlan(NamedTuple):
     scale: float  # of the summed loss, before it is differentiated
+    correction: Callable[[], float]  # of that scale, once all passes have counted their terms
     update: Update
     must_be_finite: bool  # an overflow now is divergence, and not something that a lower loss scale cures
 
 
 class UpdatePlanner:
-    def __init__(self, dtype: str, traits: Traits, exchange: ExchangeSettings):
+    def __init__(self, dtype: str, traits: Traits, exchange: ExchangeSettings, tally: Tally, own: OwnOptimizer | None):
+        self._tally = tally
+        self._own = own
         self.loss_scale = LossScale(dtype)
         as_in_mxnet = exchange.async_scale == "local" and not traits.in_step
         self._divides_by_own_batch = traits.local or as_in_mxnet
+
+    def schedule(self, step: Step) -> None:
+        """Once a step, let the scheduler of a model's own optimizer have its say."""
+        if self._own:
+            step.learning_rate, step.groups = self._own.schedule(step.number, step.learning_rate)
 
     def plan(self, step: Step) -> UpdatePlan:
         """Dividing by the global batch gives one learning rate one meaning, whatever the store."""
         loss_scale = self.loss_scale
         samples = max(step.samples, 1) if self._divides_by_own_batch else step.share.total
-        optimizer = _optimizer(step.config, step.learning_rate, loss_scale.value)
+        optimizer: Optimizer
+        if self._own and step.groups:
+            optimizer = OwnSettings(groups=step.groups, own_slots=self._own.slots)
+        else:
+            optimizer = _optimizer(step.config, step.learning_rate, loss_scale.value)
         update = Update(optimizer, step.number, step.config.clip_norm, loss_scale.active, step.seen)
-        return UpdatePlan(loss_scale.value / samples, update, must_be_finite=not loss_scale.can_shrink)
+        correction = partial(self._tally.correction, step)
+        return UpdatePlan(loss_scale.value / samples, correction, update, must_be_finite=not loss_scale.can_shrink)
 
 
 def _optimizer(settings: UpdateSettings, rate: float, loss_scale: float) -> Optimizer:

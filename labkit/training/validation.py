@@ -1,4 +1,4 @@
-"""The end of an epoch: its mean training loss, and the accuracy over the whole validation set."""
+"""The end of an epoch: its mean training loss, and the loss and accuracy over the whole validation set."""
 
 import math
 from typing import NamedTuple
@@ -8,9 +8,12 @@ import numpy as np
 from labkit.comm.channel import context_of
 from labkit.comm.collectives import boundaries
 from labkit.comm.comm import Comm
-from labkit.data.dataset import Split
-from labkit.device import Array, Cost, beside, namespace, to_host
+from labkit.config.settings import Config
+from labkit.data.dataset import Dataset
+from labkit.device import Cost, to_host
 from labkit.nn.model import Model
+from labkit.nn.network import SequentialModel
+from labkit.nn.score import Score
 from labkit.record.tables import EpochRow
 from labkit.training.progress import Losses
 
@@ -18,88 +21,69 @@ _MOST_FEATURES = 1 << 18  # in a batch
 _SMALLEST_BATCH, _LARGEST_BATCH = 8, 512
 
 
-class Score(NamedTuple):
-    """Sums over samples. Classes have the two counts, and numbers have the loss."""
-
-    first: float = math.nan  # how many have the right label first
-    in_top_k: float = math.nan
+class Validation(NamedTuple):
     loss: float = math.nan
+    accuracy: float = math.nan
 
 
 def validate(
-    comm: Comm, model: Model, held_out: Split | None, top_k: int, epoch: int, losses: Losses, shared: bool
-) -> None:
+    comm: Comm, model: Model, data: Dataset, config: Config, epoch: int, losses: Losses, shared: bool
+) -> Validation:
     """Workers with the same weights can have the work `shared`. Otherwise rank 0 scores its own alone."""
     if not shared and comm.rank != 0:
-        return
+        return Validation()
     if shared:
         _average_buffers(comm, model)
     score = Score()
-    if held_out is not None:
-        cuts = boundaries(len(held_out), comm.size if shared else 1)
-        score = _score_rows(comm, model, held_out, range(cuts[comm.rank], cuts[comm.rank + 1]), top_k)
+    if data.validation is not None:
+        cuts = boundaries(data.validation.length or 0, comm.size if shared else 1)
+        score = _score_rows(comm, model, data, range(cuts[comm.rank], cuts[comm.rank + 1]), config)
     if shared:
         losses, score = _sum_over_workers(comm, losses, score)
+    validation = Validation(_ratio(score.loss, score.terms), _ratio(score.first, score.labels))
     if comm.rank == 0:
-        _record(comm, epoch, losses, score, len(held_out) if held_out else math.nan)
+        mean_loss, in_top_k = _ratio(losses.total, losses.samples), _ratio(score.in_top_k, score.labels)
+        context_of(comm).recorder.add(EpochRow(epoch, comm.time(), mean_loss, validation.accuracy, in_top_k))
+        if not math.isnan(validation.loss):
+            comm.log("validation_loss", validation.loss)
+    return validation
 
 
-def _score_rows(comm: Comm, model: Model, held_out: Split, rows: range, top_k: int) -> Score:
+def _ratio(total: float, count: float) -> float:
+    return float(total / count) if count else math.nan
+
+
+def _score_rows(comm: Comm, model: Model, data: Dataset, rows: range, config: Config) -> Score:
+    assert data.validation is not None
     cost = sum((layer.forward for layer in model.layers), Cost())
-    features = math.prod(held_out.x.shape[1:])
-    size = int(np.clip(_MOST_FEATURES // features, _SMALLEST_BATCH, _LARGEST_BATCH))
+    size = config.batch_size  # the only one that is known to fit the user's own model
+    if isinstance(model, SequentialModel):
+        size = int(np.clip(_MOST_FEATURES // math.prod(data.shape), _SMALLEST_BATCH, _LARGEST_BATCH))
     totals = np.zeros(len(Score._fields))
     for start in rows[::size]:
         stop = min(start + size, rows.stop)
         with comm.work("validate", cost.for_batch(stop - start)):  # a span a batch shows that it is alive
-            inputs, labels = held_out.batch(slice(start, stop))
-            totals += _score_batch(model, beside(model.weights, inputs), beside(model.weights, labels), top_k)
+            model.samples = stop - start
+            batch = model.on_device(data.validation.batch(np.arange(start, stop)))
+            totals += model.score(batch, config.top_k)
     return Score(*totals)
 
 
-def _score_batch(model: Model, inputs: Array, labels: Array, top_k: int) -> Score:
-    outputs = model.predict(inputs)  # (samples, classes)
-    if labels.dtype.kind == "f":
-        return Score(loss=model.loss_of(outputs, labels))
-    of_label = outputs[namespace(outputs).arange(len(labels)), labels]
-    beaten = outputs < of_label[:, None]  # a tie or a NaN is not beaten, and so counts against the label
-    place = (~beaten).sum(axis=1)
-    is_number = of_label == of_label  # NaN is not equal to itself
-    first = is_number & (place == 1)
-    in_top_k = is_number & (place <= top_k)
-    return Score(int(first.sum()), int(in_top_k.sum()))
-
-
 def _sum_over_workers(comm: Comm, losses: Losses, score: Score) -> tuple[Losses, Score]:
-    totals = np.array([*losses, *score])
+    totals = np.array([*losses, *score], "float64")
     comm.allreduce(totals)
     return Losses(*totals[: len(losses)]), Score(*totals[len(losses) :])
 
 
-def _record(comm: Comm, epoch: int, losses: Losses, score: Score, held_out: float) -> None:
-    row = EpochRow(
-        epoch=epoch,
-        time=comm.time(),
-        loss=losses.total / losses.samples if losses.samples else math.nan,
-        accuracy=score.first / held_out,
-        top_k_accuracy=score.in_top_k / held_out,
-    )
-    context_of(comm).recorder.add(row)
-    validation_loss = score.loss / held_out
-    if not math.isnan(validation_loss):
-        comm.log("validation_loss", validation_loss)
-
-
 def _average_buffers(comm: Comm, model: Model) -> None:
     """Each worker's running statistics come from its own batches. Their mean makes all replicas the same."""
-    buffers = [buffer for buffer in model.buffers.values() if buffer.dtype.kind == "f"]
+    buffers = {name: buffer for name, buffer in model.buffers.items() if buffer.dtype.kind == "f"}
     if not buffers or comm.size == 1:
         return
-    flat = np.concatenate([to_host(buffer).astype("float64").ravel() for buffer in buffers])
+    flat = np.concatenate([to_host(buffer).astype("float64").ravel() for buffer in buffers.values()])
     comm.allreduce(flat)
     flat /= comm.size
     start = 0
-    for buffer in buffers:
-        mean = flat[start : start + buffer.size]
-        buffer[...] = beside(buffer, mean.reshape(buffer.shape))
+    for name, buffer in buffers.items():
+        model.set_buffer(name, flat[start : start + buffer.size].reshape(buffer.shape))
         start += buffer.size

@@ -1,16 +1,16 @@
-"""What a strategy or a compressor keeps, as JSON and tensors, so that a checkpoint needs no pickle."""
+"""What a strategy, an optimizer or a callback keeps, as JSON and tensors, so that a checkpoint needs no pickle."""
 
 from typing import Any
 
 import numpy as np
 
-from labkit.device import Array, beside, on_gpu, to_host
+from labkit.device import Array, beside, on_gpu
 
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 
 
-def flatten(value: Any, tensors: dict[str, Array]) -> Any:
-    """Plain data, with each array moved to `tensors`. All but numbers and text say what kind they were.
+def flatten(value: Any, tensors: dict[str, Array], prefix: str = "own") -> Any:
+    """Plain data, with each array itself put in `tensors`. All but numbers and text say their kind.
 
     >>> flatten({"seen": (1, np.zeros(2))}, tensors={})
     {'dict': [{'tuple': ['seen', {'tuple': [1, {'array': 'own/0'}]}]}]}
@@ -19,17 +19,17 @@ def flatten(value: Any, tensors: dict[str, Array]) -> Any:
         return value
     is_array = isinstance(value, np.ndarray | np.generic) or on_gpu(value)
     if is_array and value.dtype.kind in "biuf":
-        name = f"own/{len(tensors)}"
-        tensors[name] = to_host(value).copy(order="C")
+        name = f"{prefix}/{len(tensors)}"
+        tensors[name] = np.asarray(value) if isinstance(value, np.generic) else value
         return {"scalar" if isinstance(value, np.generic) else "array": name}
     if type(value) in _CONTAINERS.values():
         items = value.items() if isinstance(value, dict) else value
-        return {type(value).__name__: [flatten(item, tensors) for item in items]}
+        return {type(value).__name__: [flatten(item, tensors, prefix) for item in items]}
     return {"lost": type(value).__name__}  # refusing it here would cost the user the run
 
 
-def unflatten(saved: Any, tensors: dict[str, Array], weights: Array) -> Any:
-    """The reverse. Arrays go to the device of `weights`."""
+def unflatten(saved: Any, tensors: dict[str, Array], weights: Array = None) -> Any:
+    """The reverse. Arrays go to the device of `weights`, or else stay on the host."""
     if not isinstance(saved, dict):
         return saved
     [(kind, content)] = saved.items()

@@ -1,0 +1,183 @@
+"""Finds the way of feeding the data, and of calling the module, that gets from a batch to a gradient."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from labkit.config.settings import Config
+from labkit.data.dataset import Arrays, Dataset
+from labkit.errors import ConfigError, DataError
+from labkit.pytorch.batch_norm import with_too_few_samples
+from labkit.pytorch.feeding import wants_numbers, ways_to_feed
+from labkit.pytorch.first_batch import FirstBatch
+from labkit.pytorch.habits import takes_ids
+from labkit.pytorch.objective import Objective, calls_for, evaluating
+from labkit.pytorch.recipe import Recipe
+from labkit.pytorch.tensors import dtype_name
+from labkit.pytorch.work import Work
+
+# Samples in the first batch. It is tried a few times on the caller's CPU, so a large model gets few.
+_FEWEST, _MOST = 5, 64
+_LARGE = 1_000_000  # parameters
+
+_STAGES = ("data", "module", "loss", "validation")
+
+
+class Fit(NamedTuple):
+    data: Dataset
+    batch: FirstBatch
+    recipes: list[Recipe]  # all that work with this data and one call; they differ in the targets' shape
+
+
+class _Misfit(Exception):
+    """Its cause is the user's error. Of several, the one to report is that with the highest `rank`."""
+
+    def __init__(self, stage: str, message: str):
+        super().__init__(message)
+        self.rank: float = _STAGES.index(stage)
+
+
+def fit(work: Work, config: Config, only_converted: bool) -> Fit:
+    misfits: list[_Misfit] = []
+    for size in dict.fromkeys([_first_batch_size(work, config), config.batch_size]):  # some take only one size
+        for make_data in ways_to_feed(config, _floats_for(work), only_converted):
+            try:
+                return _fit_data(work, config, _made(make_data, misfits), size)
+            except _Misfit as misfit:
+                misfits.append(misfit)
+    if not misfits:
+        raise ConfigError("validation cannot be a name or a file with this dataset; give samples of its kind.")
+    furthest = max(misfits, key=lambda misfit: misfit.rank)
+    kind = DataError if furthest.rank < 1 else ConfigError
+    raise kind(str(furthest)) from furthest.__cause__
+
+
+def _made(make_data: Any, misfits: list[_Misfit]) -> Dataset:
+    try:
+        return make_data()
+    except (ConfigError, DataError) as error:
+        if not misfits:
+            raise
+        raise _Misfit("data", str(error)) from error
+    except Exception as error:
+        raise _Misfit("data", f"dataset: its samples cannot be read and collated: {error!r}") from error
+
+
+def _first_batch_size(work: Work, config: Config) -> int:
+    made = (each for each in work.module.parameters() if not torch.nn.parameter.is_lazy(each))
+    if sum(parameter.numel() for parameter in made) > _LARGE:
+        return _FEWEST
+    return min(max(2 * config.batch_size, _FEWEST), _MOST)
+
+
+def _floats_for(work: Work) -> str:
+    first = next(work.module.parameters())
+    return "float64" if first.dtype in (torch.float64, torch.complex128) else "float32"
+
+
+def _fit_data(work: Work, config: Config, data: Dataset, size: int) -> Fit:
+    reads_labels = work.forward is None and config.collate is None
+    try:
+        batch = FirstBatch(data.train, size, reads_labels)
+        held_out = None if data.validation is None else FirstBatch(data.validation, size, reads_labels)
+    except Exception as error:
+        raise _Misfit("data", f"dataset: its samples cannot be read and collated: {error!r}") from error
+    calls = calls_for(batch.whole(), work)
+    if not calls:
+        raise _Misfit(
+            "data",
+            f"dataset: in {_described(batch.whole())} it is not clear what the module gets and "
+            "what the loss gets. Give forward=lambda module, batch: ..., which returns the loss.",
+        )
+
+    misfits = []
+    for call, casts_batch in itertools.product(calls, (False, True)):
+        try:
+            recipes = list(_working(work, Recipe(call, casts_batch), data, batch, held_out))
+        except _Misfit as misfit:
+            misfits.append(misfit)
+            continue
+        if data.scaling != "none" and takes_ids(Objective(work, recipes[0]), batch.whole()):
+            data = data.unscaled()
+            data.notes.append("The module takes features as whole numbers, so scale_features was not applied.")
+            return _fit_data(work, config, data, size)
+        return Fit(data, batch, recipes)
+    furthest = max(misfits, key=lambda misfit: misfit.rank)
+    is_usual = not isinstance(data.train, Arrays) or data.train.dtype.startswith("float")
+    furthest.rank += 0.2 * is_usual + 0.1 * bool(data.classes)
+    raise furthest
+
+
+def _working(
+    work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out: FirstBatch | None
+) -> Iterator[Recipe]:
+    """At least one, or it raises."""
+    misfit = None
+    has_worked = False
+    for variant in _with_each_shape_of_targets(work, recipe, data, batch):
+        try:
+            _try(work, variant, data, batch, held_out)
+        except _Misfit as error:
+            misfit = misfit or error
+            continue
+        has_worked = True
+        yield variant
+    if misfit and not has_worked:
+        raise misfit
+
+
+def _with_each_shape_of_targets(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch) -> list[Recipe]:
+    """Targets of shape (n,) against outputs of shape (n, 1) would broadcast to (n, n)."""
+    if work.forward:
+        return [recipe]
+    try:
+        with with_too_few_samples(work.module, batch.size):
+            outputs, targets = Objective(work, recipe).outputs(batch.whole())
+    except Exception as error:
+        samples = f"a batch of samples of shape {data.shape}" if data.shape else _described(batch.whole())
+        raise _Misfit("module", f"model: it fails on {samples}: {error}") from error
+    are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
+    if not are_tensors or outputs.shape == targets.shape or outputs.numel() != targets.numel():
+        return [recipe]
+    reshaped = replace(recipe, reshapes_targets=True)
+    return [reshaped] if wants_numbers(work.loss) else [recipe, reshaped]
+
+
+def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out: FirstBatch | None) -> None:
+    objective = Objective(work, recipe)
+    try:
+        with with_too_few_samples(work.module, batch.size):
+            loss = objective(batch.whole()).loss
+        if loss.requires_grad:
+            loss.backward()
+    except Exception as error:
+        what = "forward" if work.forward else "loss"
+        classes = f", and there are {len(data.classes)} classes" if data.classes else ""
+        message = f"{what}: it fails on {_described(batch.whole())}{classes}: {error}"
+        raise _Misfit("loss", message) from error
+    finally:
+        for parameter in work.parameters().values():
+            parameter.grad = None
+    try:
+        with evaluating(work.module), torch.no_grad():
+            if held_out:
+                objective(held_out.whole())
+    except Exception as error:
+        message = f"validation: in eval mode there is no loss for its samples ({error}). validation=0 has none."
+        raise _Misfit("validation", message) from error
+
+
+def _described(batch: Any) -> str:
+    def outline(part: Any) -> str:
+        if isinstance(part, torch.Tensor):
+            return f"{dtype_name(part.dtype)}{list(part.shape)}"
+        if isinstance(part, Mapping):
+            return "{" + ", ".join(f"{name}: {outline(value)}" for name, value in part.items()) + "}"
+        if isinstance(part, tuple | list):
+            return "(" + ", ".join(map(outline, part)) + ")"
+        return type(part).__name__
+
+    return f"the batch {outline(batch):.300}"

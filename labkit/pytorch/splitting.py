@@ -1,0 +1,159 @@
+"""Whether the gradients of a batch's parts add up to that of the whole, and with which weights.
+
+All of data parallelism rests on that. It holds for a mean over samples or tokens. It fails where samples
+act on each other, as in a contrastive loss.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map
+
+from labkit.errors import ConfigError
+from labkit.pytorch.batch_norm import norms_in
+from labkit.pytorch.first_batch import FirstBatch
+from labkit.pytorch.objective import Objective, Outcome, modes_kept
+from labkit.pytorch.recipe import Recipe
+from labkit.pytorch.tensors import as_real
+from labkit.pytorch.terms import OF_LABELS, counts_of
+from labkit.pytorch.work import Work
+
+_ROUNDING = 1e-3  # of a gradient's norm
+_HALF_ROUNDING = 0.1
+
+
+class Pass(NamedTuple):
+    loss: float
+    counts: dict[str, float]
+    gradient: torch.Tensor
+
+
+class Splitting(NamedTuple):
+    recipe: Recipe
+    is_checked: bool = True
+
+
+def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
+    """Batch norm is left out of it, and dropout too if there is any."""
+    objective = Objective(work, recipe)
+
+    def run(content: Any, samples: int) -> Pass:
+        return _pass(work, lambda: objective(content), content, samples)
+
+    def run_parts() -> list[Pass]:
+        return [run(*each) for each in zip(batch.parts(), batch.part_sizes, strict=True)]
+
+    with _norms_frozen(work.module):
+        whole = run(batch.whole(), batch.size)
+        if "given" in whole.counts:
+            return Splitting(_counted_by(recipe, _checked_count(whole), whole, batch.size))
+        try:
+            if run(batch.whole(), batch.size).loss != whole.loss:
+                work.module.eval()
+                whole = run(batch.whole(), batch.size)
+            is_steady = not batch.is_random and run(batch.whole(), batch.size).loss == whole.loss
+            parts = run_parts()
+        except Exception:  # it takes only batches of one size, or only in training mode
+            return Splitting(_counted_by(recipe, list(whole.counts), whole, batch.size), is_checked=False)
+        if not (is_steady and whole.gradient.isfinite().all() and whole.gradient.any()):
+            return Splitting(_likeliest(recipe, whole, parts, batch.size), is_checked=False)
+
+        rounding = _HALF_ROUNDING if any(p.dtype.itemsize < 4 for p in work.module.parameters()) else _ROUNDING
+        ways = [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]
+        if ways:
+            return Splitting(_counted_by(recipe, ways, whole, batch.size))
+        if _adds_up(whole, parts, [1, 1], rounding):
+            return Splitting(replace(recipe, loss_is="sum"))
+        joined = _with_outputs_joined(work, objective, batch)
+        if joined and _adds_up(whole, [joined], [1], rounding):
+            return Splitting(replace(recipe, loss_is="of whole batch"))
+        return Splitting(replace(recipe, loss_is="of one pass"))
+
+
+def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: int) -> Pass:
+    trained = [parameter for parameter in work.parameters().values() if parameter.requires_grad]
+    outcome = outcome_of()
+    counts = {way: float(count) for way, count in counts_of(outcome, batch, samples).items() if _is_one(count)}
+    if outcome.loss.requires_grad:
+        outcome.loss.backward()
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in trained]
+    for parameter in trained:
+        parameter.grad = None
+    flat = torch.cat([as_real(each.detach().resolve_conj()).flatten().float() for each in gradients])
+    return Pass(outcome.loss.item(), counts, flat)
+
+
+def _is_one(count: Any) -> bool:
+    return torch.as_tensor(count).numel() == 1
+
+
+def _shares(parts: list[Pass], way: str) -> list[float]:
+    counts = [part.counts.get(way, 0) for part in parts]
+    return [count / (sum(counts) or 1) for count in counts]
+
+
+def _adds_up(whole: Pass, parts: list[Pass], weights: list[float], rounding: float) -> bool:
+    weighed = [weight * part.gradient for weight, part in zip(weights, parts, strict=True) if weight]
+    error = (sum(weighed) - whole.gradient).norm()
+    return bool(error <= rounding * sum(gradient.norm() for gradient in weighed))
+
+
+def _counted_by(recipe: Recipe, ways: list[str], whole: Pass, samples: int) -> Recipe:
+    """The labels stand in for a divisor only if they give the very same number."""
+    divisor = whole.counts[ways[0]]
+    ways = [way for way in ways if way not in OF_LABELS or whole.counts[way] == divisor]
+    if ways == ["samples"]:
+        return recipe
+    return replace(recipe, counted_by={way: whole.counts[way] / samples or 1.0 for way in ways})
+
+
+def _checked_count(whole: Pass) -> list[str]:
+    count = whole.counts["given"]
+    if not 0 <= count < math.inf:
+        raise ConfigError(f"forward: it should return the loss, or (loss, count), and {count:g} is no count.")
+    return ["given"]
+
+
+def _likeliest(recipe: Recipe, whole: Pass, parts: list[Pass], samples: int) -> Recipe:
+    """For a loss that is random even outside training, so that only its rough size tells anything."""
+    total = sum(part.loss for part in parts)
+    if abs(total - whole.loss) < abs(total / len(parts) - whole.loss) / 2:
+        return replace(recipe, loss_is="sum")
+    grows = [way for way, count in whole.counts.items() if any(part.counts.get(way) != count for part in parts)]
+    return _counted_by(recipe, [way for way in grows if way not in OF_LABELS] or ["samples"], whole, samples)
+
+
+def _with_outputs_joined(work: Work, objective: Objective, batch: FirstBatch) -> Pass | None:
+    """The module on each part, and the loss on all of their outputs."""
+    if work.forward:
+        return None
+
+    def outcome() -> Outcome:
+        of_parts = [objective.outputs(part) for part in batch.parts()]
+        return Outcome(objective.loss(*tree_map(lambda *leaves: torch.cat(leaves), *of_parts)))
+
+    try:
+        return _pass(work, outcome, None, batch.size)
+    except Exception:  # they are not tensors with a row for each sample
+        return None
+
+
+@contextmanager
+def _norms_frozen(module: torch.nn.Module) -> Iterator[None]:
+    untracked = [norm for norm in norms_in(module) if norm.running_mean is None]
+    for norm in untracked:
+        dtype = torch.get_default_dtype() if norm.weight is None else norm.weight.dtype
+        norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
+        norm.running_var = torch.ones(norm.num_features, dtype=dtype)
+    try:
+        with modes_kept(module):
+            for norm in norms_in(module):
+                norm.eval()
+            yield
+    finally:
+        for norm in untracked:
+            norm.running_mean = norm.running_var = None
