@@ -27,28 +27,35 @@ def is_number(cell: str) -> bool:
     return has_digit and bool(_WITH_POINT.fullmatch(plain) or _WITH_COMMA.fullmatch(plain))
 
 
-def values_of(cells: list[str]) -> dict[str, float]:
-    """Each cell's value. One decimal mark serves them all, and any cell with only one reading settles it.
+def decimal_mark(cells: list[str], usual: str | None = None) -> str | None:
+    """The one decimal mark of these numbers. Any with only one reading settles it; else it is `usual`.
 
-    >>> values_of(["1.200", "2,5"])
-    {'1.200': 1200.0, '2,5': 2.5}
+    >>> decimal_mark(["1.200", "2,5"]), decimal_mark(["1.200", "2.5"]), decimal_mark(["1.200"])
+    (',', '.', None)
     """
-    for cell in cells:
-        if not is_number(cell):
-            raise BadNumber(cell, "is not a number")
     plain = {cell: _plain(cell) for cell in cells}
     only_comma = [cell for cell in cells if not _WITH_POINT.fullmatch(plain[cell])]
     only_point = [cell for cell in cells if not _WITH_COMMA.fullmatch(plain[cell])]
     if only_comma and only_point:
         raise BadNumber(only_comma[0], f"has a decimal comma, but {only_point[0]!r} has a decimal point")
-    if not (only_comma or only_point):
-        for cell in cells:
-            if "," in cell:
-                raise BadNumber(
-                    cell, "could have a decimal comma or a thousands separator; write it with neither"
-                )
-    marks = str.maketrans({".": "", ",": "."} if only_comma else {",": ""})
-    return {cell: float(plain[cell].translate(marks)) for cell in cells}
+    if only_comma or only_point:
+        return "," if only_comma else "."
+    unclear = [cell for cell in cells if "," in cell]
+    if unclear and usual is None:
+        raise BadNumber(
+            unclear[0], "could have a decimal comma or a thousands separator; write it with neither"
+        )
+    return usual
+
+
+def value_of(cell: str, mark: str | None) -> float:
+    """
+    >>> value_of("1.200", ","), value_of("1.200", ".")
+    (1200.0, 1.2)
+    """
+    if mark == ",":
+        return float(_plain(cell).replace(".", "").replace(",", "."))
+    return float(_plain(cell).replace(",", ""))
 
 
 def _plain(cell: str) -> str:

@@ -76,8 +76,7 @@ def test_label_picks_a_column_and_classes_may_start_at_one(tmp_path):
     ("text", "message"),
     [
         ("a,b,c\n1,5,7\n2,6,8\n", "not clear which column"),
-        ("a,b,y\n1,2,u\n3,,v\n", "line 3, column b: '' is not a number"),
-        ("a,b,y\n1,2,u\n3,NaN,v\n", "line 3, column b: 'NaN' is not a number"),
+        ("a,b,y\n1,2,u\n3,4o,v\n", "line 3, column b: '4o' is not a number"),
         ("a,b,y\n1,2,u\n3,4,v\n5,6", "line 4: it has 2 values"),
         ("a,b,y\n1,2,u\n3,4,\n", "line 3: column y has no label"),
         ("a;y\n1,234;u\n2;v\n", "could have a decimal comma or a thousands separator"),
