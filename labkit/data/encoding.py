@@ -5,6 +5,7 @@ rows that have that value and 0 in the others ("one-hot").
 """
 
 import re
+import unicodedata
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -88,8 +89,13 @@ def _feature_rule(column: Column) -> Rule:
         return Rule(column.name, "number")
     if column.is_empty or column.seldom_repeats or len(column.values) > MOST_CATEGORIES:
         return Rule(column.name, "unused")
-    categories = {_GAP if is_missing(cell) else cell for cell in set(column.cells)}
+    categories = set(map(_category_of, set(column.cells)))
     return Rule(column.name, "text", categories=sorted(categories))
+
+
+def _category_of(cell: str) -> str:
+    """Cells that look the same are the same, whatever kind of space or of accent they are written with."""
+    return _GAP if is_missing(cell) else unicodedata.normalize("NFC", " ".join(cell.split()))
 
 
 def _notes_on(pairs: Pairs) -> list[str]:
@@ -97,13 +103,13 @@ def _notes_on(pairs: Pairs) -> list[str]:
     for rule, column in pairs:
         name = short(rule.name)
         if rule.kind == "text":
-            encoded.append(f"{name} ({rule.width})")
+            encoded.append(f"{name} ({counted(rule.width, 'value')})")
             if len({category.casefold() for category in rule.categories}) < rule.width:
                 alike.append(name)
         elif rule.kind == "unused" and column.is_empty:
             empty.append(name)
         elif rule.kind == "unused":
-            varied.append(f"{name} ({len(column.values)})")
+            varied.append(f"{name} ({len(column.values)} values)")
         elif rule.kind == "number" and _ID_NAME.fullmatch(rule.name) and column.seldom_repeats:
             ids.append(name)
     return [
@@ -168,14 +174,13 @@ def _numbers(table: Table, column: Column, mark: str | None) -> Array:
 
 
 def _one_hot(column: Column, categories: list[str]) -> Array:
-    positions = {cell: _position_among(categories, cell) for cell in set(column.cells)}
+    positions = {cell: _position_among(categories, _category_of(cell)) for cell in set(column.cells)}
     chosen = np.array([positions[cell] for cell in column.cells])
     return chosen[:, None] == np.arange(len(categories))  # (samples, categories)
 
 
 def _position_among(categories: list[str], cell: str) -> int:
-    """Its category's position, or -1. Case counts only if it has to: a spreadsheet saves True as TRUE."""
-    cell = _GAP if is_missing(cell) else cell
+    """The cell's position, or -1. Case counts only if it has to: a spreadsheet saves True as TRUE."""
     if cell in categories:
         return categories.index(cell)
     alike = [at for at, category in enumerate(categories) if category.casefold() == cell.casefold()]

@@ -82,7 +82,8 @@ def _is_header(first: list[str], below: list[list[str]], categories: Collection[
         return True
     familiar = _familiar_words(first, below, categories)
     if any(map(is_number, first)):
-        return _is_over_numbers(first, below) and not familiar
+        # Names may be years, and a column called y may hold y and n.
+        return _is_over_numbers(first, below) and set(familiar) <= set(LABEL_NAMES)
     if _is_over_numbers(first, below):
         return True
     new_words = set(filter(is_word, first)) - set(familiar)

@@ -66,10 +66,11 @@ def _guess(table: Table, label: str | None) -> tuple[int, str]:
     holds_classes = _holds_few_classes if of_words else _holds_class_numbers
     of_classes = [at for at in ends if holds_classes(columns[at])]
     if len(of_classes) == 1:
-        return of_classes[0], "of the first and last columns only it looks like classes"
+        return of_classes[0], "it is the only outer column that looks like classes"
+    names = f" The columns are {listed([short(column.name) for column in columns])}."
     raise DataError(
         f"{table.source}: it is not clear which column has the labels; "
-        "give label= its name, or its position from 0."
+        f"give label= its name, or its position from 0.{names if table.has_header else ''}"
     )
 
 

@@ -61,7 +61,7 @@ def test_a_clean_table_has_no_notes(save, text, label):
 def test_text_is_one_hot_in_its_columns_place(save):
     samples = read_table(save(PETS), None)
     assert (samples.x.tolist(), samples.y.tolist()) == (PET_FEATURES, ["cat", "dog", "dog"])
-    assert samples.notes == ["Text becomes one feature for each of its values (one-hot): coat (2)."]
+    assert samples.notes == ["Text becomes one feature for each of its values (one-hot): coat (2 values)."]
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "n/a", "NULL", "?", "NaN", "None", "#N/A", "-"])
@@ -92,6 +92,15 @@ def test_missing_text_is_one_value_of_its_own(save):
 def test_a_stray_word_among_numbers_is_refused_by_its_line(save, cells):
     with pytest.raises(DataError, match="line 4, column cell: "):
         read_table(save(with_labels(cells)), None)
+
+
+def test_text_that_looks_the_same_is_one_value(save):
+    cells = ["né e", "né\N{NO-BREAK SPACE}e", "ne\N{COMBINING ACUTE ACCENT}  e"]
+    assert read_table(save(with_labels(cells)), None).x[:, 1:].tolist() == [[1]] * 3
+
+
+def test_a_header_may_have_years(save):
+    assert read_table(save("a,2019,y\n1,2,y\n3,4,n\n"), None).x.tolist() == [[1, 2], [3, 4]]
 
 
 def test_a_scale_that_ends_in_a_word_is_text(save):
