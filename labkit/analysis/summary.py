@@ -89,6 +89,16 @@ def accuracy(record: Record) -> float:
     return float(scores[-1]) if len(scores) else math.nan
 
 
+def validation_loss(record: Record) -> float:
+    """The latest that was logged, which happens at an epoch's end."""
+    metrics = record.columns("metrics")
+    words = record.words()
+    if "validation_loss" not in words:
+        return math.nan
+    losses = metrics["value"][metrics["name"] == words.index("validation_loss")]
+    return float(losses[-1]) if len(losses) else math.nan
+
+
 def progress(record: Record) -> float:
     """From 0 to 1, by whichever of the run's limits is nearest."""
     info = record.info
@@ -104,9 +114,11 @@ def progress(record: Record) -> float:
         if info.regroups:  # which may have changed the number of workers
             steps_taken = steps["step"][-1] + 1
         shares.append(steps_taken / settings["steps"])
-    if settings.get("epochs"):
+    if settings.get("epochs") and info.data.get("train"):
         samples_seen = steps["samples"].sum() + info.resumed.get("seen", 0)
         shares.append(samples_seen / info.data["train"] / settings["epochs"])
+    elif settings.get("epochs"):  # a stream's length is unknown, so only whole epochs count
+        shares.append(steps["epoch"][-1] / settings["epochs"])
     if settings.get("max_seconds"):
         shares.append(steps["end"][-1] / settings["max_seconds"])
     return min(float(max(shares)), 1.0)
@@ -135,6 +147,8 @@ def headline(record: Record) -> str:
     score = accuracy(record)
     if math.isfinite(score):
         line += f", accuracy {score:.1%}"
+    elif not math.isnan(loss := validation_loss(record)):
+        line += f", validation loss {loss:.4g}"
     return line
 
 
