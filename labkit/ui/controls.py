@@ -28,6 +28,7 @@ _MAIN = (
     ("slow_rank", "slow_phase", "slow_by", "max_seconds"),
 )
 _VIRTUAL = ("network", "gpu", "gpus_per_host")
+_SOME_RATE = 0.03  # where the slider starts, if the learning rate is not a number
 _ROW = 4  # controls
 # The settings whose definitions ask for a control, with the exchange's first.
 _ADVANCED = [name for name, setting in SETTINGS.items() if setting.about.control]
@@ -47,7 +48,8 @@ class Controls:
         self._config = config
         self._stragglers: tuple[Straggler, ...] | None = config.stragglers  # until a control replaces them
         straggler = config.stragglers[0] if config.stragglers else Straggler(delay=0)
-        rate = 0.03 if callable(config.lr) else config.lr
+        rate = _SOME_RATE if config.lr is None or callable(config.lr) else config.lr
+        dataset = "digits" if config.dataset is None else config.dataset  # `or` would ask a stream its length
         models = [
             *(name for name in MODELS if name not in IMAGENET_MODELS),
             *(name + _PROFILE for name in IMAGENET_MODELS),
@@ -67,7 +69,7 @@ class Controls:
                 value=config.batch_size,
                 description="batch size",
             ),
-            "dataset": dropdown("dataset", DATASETS, config.dataset or "digits"),
+            "dataset": dropdown("dataset", DATASETS, dataset),
             "clock": dropdown("cluster", ("real", "virtual"), "virtual" if virtual else "real"),
             "slow_rank": whole_number("straggler", straggler.rank, least=0),
             "slow_phase": dropdown(
@@ -136,7 +138,9 @@ class Controls:
                 del settings[name]
         if isinstance(settings["model"], Profile):
             del settings["dataset"]
-        elif self["lr"] == self._first["lr"]:
+        elif self.leaves_rate_to_optimizer():
+            del settings["lr"]
+        elif self["lr"] == self._first["lr"] and self._config.lr is not None:
             settings["lr"] = self._config.lr  # which may be a function
         else:
             settings["lr"] = self.rate()
@@ -144,6 +148,11 @@ class Controls:
             slider_was_moved = self["batch_size"] != self._first["batch_size"]
             del settings["global_batch_size" if slider_was_moved else "batch_size"]
         return settings
+
+    def leaves_rate_to_optimizer(self) -> bool:
+        """The user's own optimizer keeps its rate, unless they give another or move the slider."""
+        slider_was_moved = self["lr"] != self._first["lr"]
+        return callable(self["optimizer"]) and self._given.get("lr") is None and not slider_was_moved
 
     def rate(self) -> float:
         """As the slider shows it."""
@@ -176,6 +185,7 @@ class Controls:
         for name, widget in self.widgets.items():
             if name in SETTINGS:
                 widget.disabled = not self._applies(name)
+        self.widgets["lr"].readout = not self.leaves_rate_to_optimizer()  # it would show a rate not in use
         self._virtual_row.layout.display = None if self["clock"] == "virtual" else "none"
 
     def _applies(self, name: str) -> bool:
@@ -188,6 +198,8 @@ class Controls:
             return isinstance(self["kvstore"], str) and name in traits.own_settings
         if name == "compression":
             return traits.takes_compression != "none"
+        if name in ("momentum", "lamda") and callable(self["optimizer"]):
+            return False
         if name == "lamda":
             return hasattr(OPTIMIZERS[self["optimizer"]], "lamda")
         return True

@@ -62,6 +62,7 @@ class Lab:
         self._message = widgets.HTML().add_class("labkit-message")
         self._plots = Plots()
         self._verdict = Verdict()
+        self._guesses = widgets.HTML().add_class("labkit-guesses")
         self._python = widgets.HTML().add_class("labkit-python")
         self._saved = SavedRuns(self._plot_only, self._attempt)
         self._panels = widgets.Accordion(
@@ -136,6 +137,7 @@ class Lab:
             self._plots.image,
             self._plots.bar,
             self._verdict.line,
+            self._guesses,
             self._python,
             self._panels,
             style_sheet,
@@ -261,7 +263,10 @@ class Lab:
         with self._showing:
             if run := self._history.live:
                 self._show_status(run)
-            self._plots.show([run._record for run in self._history.plotted])
+            records = [run._record for run in self._history.plotted]
+            self._plots.show(records)
+            notes = records[-1].info.data.get("notes", []) if records else []
+            self._guesses.value = render("dashboard/guesses.html", notes=notes)
 
     def _update_snapshot(self) -> None:
         self._snapshot.update(self._plots.image.value)
@@ -304,6 +309,8 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if not settings.keys() & {"model", "resume"}:
         defaults |= _DEFAULT_JOB
+    if callable(settings.get("optimizer")):  # which has a rate of its own
+        defaults.pop("lr", None)
     if not settings.keys() & {"epochs", "steps", "max_seconds"}:
         defaults["max_seconds"] = TIME_LIMIT
     return defaults | settings
