@@ -1,10 +1,12 @@
 """Throughput, loss and accuracy against time, thinned to what a plot can show."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from labkit.device import Array
+from labkit.plots.metrics import VALIDATION_LOSS, Curve, metric_curve, user_metrics
 from labkit.record.events import Columns
 from labkit.record.record import Record, by_rank
 from labkit.record.regroups import group_numbers
@@ -14,23 +16,43 @@ _STEPS_A_BIN = 2  # at least
 _MOST_EPOCHS = 480
 
 
-class Curve(NamedTuple):
-    seconds: Array
-    values: Array
-
-
 class Curves(NamedTuple):
     throughput: Curve
     loss: Curve
     accuracy: Curve
+    validation_loss: Curve
+    metric_names: list[str]  # the user's own
+    metrics: dict[str, Curve]  # those of them that have been asked for, as there may be thousands
 
 
 def curves(record: Record) -> Curves:
+    throughput, loss = _throughput_and_loss(record)
+    return Curves(
+        throughput=throughput,
+        loss=loss,
+        accuracy=_accuracy(record.columns("epochs")),
+        validation_loss=metric_curve(record, VALIDATION_LOSS),
+        metric_names=user_metrics(record),
+        metrics={},
+    )
+
+
+def is_judged_by_loss(records: Sequence[Record], runs: Sequence[Curves]) -> bool:
+    """Whether to plot validation loss in place of accuracy. The latest run that has either decides."""
+    for run in reversed(runs):
+        if np.isfinite(run.accuracy.values).any():
+            return False
+        if len(run.validation_loss.values):
+            return True
+    # No epoch has ended yet, but data without classes is unlikely to give an accuracy.
+    return bool(records) and records[-1].info.data.get("classes") == []
+
+
+def _throughput_and_loss(record: Record) -> tuple[Curve, Curve]:
     steps = record.columns("steps")
-    accuracy = _accuracy(record.columns("epochs"))
     if not len(steps["end"]):
         nothing = Curve(np.empty(0), np.empty(0))
-        return Curves(nothing, nothing, accuracy)
+        return nothing, nothing
 
     workers = by_rank(steps["rank"])
     # While a run is live, the ranks' latest rows arrive at different times; stop where all have reported.
@@ -40,7 +62,7 @@ def curves(record: Record) -> Curves:
     most_steps = max(len(rows) for rows in workers)
     bins = int(np.clip(most_steps // _STEPS_A_BIN, 1, _MOST_BINS))
     edges = np.linspace(steps["start"].min(), end, bins + 1)
-    return Curves(_throughput(record, steps, workers, edges), _loss(steps, edges), accuracy)
+    return _throughput(record, steps, workers, edges), _loss(steps, edges)
 
 
 def _throughput(record: Record, steps: Columns, workers: list[Array], edges: Array) -> Curve:

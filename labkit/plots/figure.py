@@ -1,4 +1,4 @@
-"""The figure of a run: three curves above a timeline. Its artists persist, so that redrawing is cheap."""
+"""The figure of a run: curves above a timeline. Its artists persist, so that redrawing is cheap."""
 
 import base64
 import io
@@ -22,14 +22,16 @@ from matplotlib.ticker import (
 from PIL import Image
 
 from labkit.errors import counted
-from labkit.plots.curves import Curves, curves
-from labkit.plots.style import GUIDE_LINE, PHASES, change_label, literal, remark, run_colour, tidy
+from labkit.plots.curves import Curves, curves, is_judged_by_loss
+from labkit.plots.linear_axis import fit_linear_axis, use_linear_axis
+from labkit.plots.metric_row import MetricPlots
+from labkit.plots.metrics import metric_curve
+from labkit.plots.style import GUIDE_LINE, PHASES, change_label, draw_curve, literal, remark, run_colour, tidy
 from labkit.plots.timeline import Timeline, Window
 from labkit.record.record import Record, RunInfo
 
 _MOST_MARKS = 12  # of live changes
 _LABEL_WIDTH = 0.04  # of the time axis; changes that are closer together share a label
-_FEW_POINTS = 25  # a curve with fewer gets a dot at each
 
 # Heights in inches, from the top of the figure down
 _ABOVE_CURVES = 0.56
@@ -42,6 +44,7 @@ _CURVES_SHARE = 0.4  # of what the margins leave
 _LEFT = 0.075
 _CURVE_WIDTH = 0.266
 _CURVE_SPACING = 0.322
+_FULL_WIDTH = 0.91
 
 
 class Picture(Figure):
@@ -96,11 +99,11 @@ def timeline_figure(record: Record) -> Picture:
 
 
 class _Plots(NamedTuple):
-    """The axes of a run's `Curves`, in the same order."""
+    """The top row, from left to right."""
 
     throughput: Axes
     loss: Axes
-    accuracy: Axes
+    validation: Axes  # the accuracy, or else the loss
 
 
 class _Mark(NamedTuple):
@@ -109,7 +112,10 @@ class _Mark(NamedTuple):
 
 
 class RunFigure:
-    """Three plots above the `lower` axes, which hold the `timeline`, or else are the caller's to fill."""
+    """Three plots above the `lower` axes, which hold the `timeline`, or else are the caller's to fill.
+
+    If the runs have metrics of the user's own, a row of small plots comes between.
+    """
 
     def __init__(self, timeline: bool = True, height: float = 5):
         self.figure = Picture(figsize=(11, height), dpi=100)
@@ -117,15 +123,14 @@ class RunFigure:
         self._plots = _Plots(
             throughput=self._add_plot("Throughput (samples/s)"),
             loss=self._add_plot("Training loss"),
-            accuracy=self._add_plot("Validation accuracy"),
+            validation=self._add_plot("Validation accuracy"),
         )
-        throughput, loss, accuracy = self._plots
-        throughput.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
-        loss.set_yscale("log")
-        loss.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
-        accuracy.yaxis.set(
-            major_locator=MaxNLocator(4, steps=[1, 2, 5]), major_formatter=PercentFormatter(1, decimals=0)
-        )
+        self._plots.throughput.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        _use_log_axis(self._plots.loss)
+        _use_accuracy_axis(self._plots.validation)
+        self._judged_by_loss = False
+        self._metrics = MetricPlots(self.figure, _LEFT, _FULL_WIDTH, gap=_CURVE_SPACING - _CURVE_WIDTH)
+        self._any_live = False  # only a `LiveFigure` sets it, since only that is drawn again
         self.lower = self.figure.add_axes((0, 0, 1, 1))
         self._has_timeline = timeline
         if timeline:
@@ -139,14 +144,21 @@ class RunFigure:
         """Overlay the records' curves. The last one also gets the timeline, and marks for its changes."""
         while self._drawn:
             self._drawn.pop().remove()
+        runs = [self._curves(record) for record in records]
+        self._choose_validation(is_judged_by_loss(records, runs))
+        names = [name for run in reversed(runs) for name in run.metric_names]  # the latest run's first
+        self._metrics.choose(list(dict.fromkeys(names)))
         timeline_rows = 0
         if records and self._has_timeline:
             timeline_rows = sum(len(hosts) for hosts in records[-1].info.hosts.values())
         self._arrange(timeline_rows)
 
         lines = []
-        for number, record in enumerate(records):
-            lines.append(self._draw_curves(record, run_colour(number), bold=record is records[-1]))
+        for number, (record, run) in enumerate(zip(records, runs, strict=True)):
+            colour = run_colour(number)
+            bold = record is records[-1]
+            lines.append(self._draw_curves(run, colour, bold))
+            self._draw_metrics(record, run, colour, bold)
         self._fit_axes(" and ".join(sorted({record.info.clock for record in records})))
         if not records:
             return self.figure
@@ -160,6 +172,22 @@ class RunFigure:
             self.timeline.draw(latest, during)
         return self.figure
 
+    @property
+    def _all_plots(self) -> list[Axes]:
+        """Those whose x axis is the time since the run began."""
+        return [*self._plots, *self._metrics.plots.values()]
+
+    def _choose_validation(self, by_loss: bool) -> None:
+        if by_loss == self._judged_by_loss:
+            return
+        self._judged_by_loss = by_loss
+        axes = self._plots.validation
+        tidy(axes, "Validation loss" if by_loss else "Validation accuracy")
+        if by_loss:
+            use_linear_axis(axes)
+        else:
+            _use_accuracy_axis(axes)
+
     def _add_plot(self, title: str) -> Axes:
         axes = self.figure.add_axes((0, 0, 1, 1))  # `_arrange` gives it its place
         tidy(axes, title)
@@ -169,7 +197,7 @@ class RunFigure:
     def _arrange(self, timeline_rows: int) -> None:
         """Many ranks get a taller timeline, and the curves keep their size."""
         extra_inches = float(np.interp(timeline_rows, xp=(4, 14, 72), fp=(0, 0.7, 2.6)))
-        height = self._height + extra_inches
+        height = self._height + extra_inches + self._metrics.height
         self.figure.set_figheight(height)
 
         curves_height = (self._height - _MARGINS) * _CURVES_SHARE
@@ -178,22 +206,28 @@ class RunFigure:
             left = _LEFT + _CURVE_SPACING * number
             axes.set_position((left, curves_bottom / height, _CURVE_WIDTH, curves_height / height))
 
-        lower_width = 0.91 if self._has_timeline else 0.82  # which leaves room for a legend
-        lower_height = curves_bottom - _BELOW_CURVES - _BELOW_TIMELINE
+        self._metrics.place(top=curves_bottom)
+
+        lower_width = _FULL_WIDTH if self._has_timeline else 0.82  # which leaves room for a legend
+        lower_height = curves_bottom - self._metrics.height - _BELOW_CURVES - _BELOW_TIMELINE
         self.lower.set_position((_LEFT, _BELOW_TIMELINE / height, lower_width, lower_height / height))
 
-    def _draw_curves(self, record: Record, colour: str, bold: bool) -> Artist:
+    def _draw_curves(self, run: Curves, colour: str, bold: bool) -> Artist:
         """Return a line that can stand for the run in a legend."""
-        for axes, curve in zip(self._plots, self._curves(record), strict=True):
-            dotted = len(curve.seconds) < _FEW_POINTS and axes is not self._plots.throughput
-            self._drawn += axes.plot(
-                curve.seconds,
-                curve.values,
-                color=colour,
-                linewidth=1.7 if bold else 1.1,
-                marker="." if dotted else "",
-            )
+        validation = run.validation_loss if self._judged_by_loss else run.accuracy
+        self._drawn += [
+            draw_curve(self._plots.throughput, run.throughput, colour, bold, dots=False),
+            draw_curve(self._plots.loss, run.loss, colour, bold),
+            draw_curve(self._plots.validation, validation, colour, bold),
+        ]
         return self._drawn[-1]
+
+    def _draw_metrics(self, record: Record, run: Curves, colour: str, bold: bool) -> None:
+        for name, axes in self._metrics.plots.items():
+            if name in run.metric_names:
+                if name not in run.metrics:
+                    run.metrics[name] = metric_curve(record, name)
+                self._drawn.append(draw_curve(axes, run.metrics[name], colour, bold))
 
     def _curves(self, record: Record) -> Curves:
         if record.info.live:
@@ -216,32 +250,40 @@ class RunFigure:
         self._drawn.append(legend)
 
     def _explain_blanks(self, info: RunInfo) -> None:
+        for axes in self._metrics.plots.values():
+            if _is_blank(axes):
+                self._drawn.append(remark(axes, "no finite value"))
         if info.source:
             reason = "not in these files"
         elif not info.data:
             reason = "a Profile has none"
         else:
             return
-        for axes in self._plots.loss, self._plots.accuracy:
-            if not axes.dataLim.y1 > 0:
+        for axes in self._plots.loss, self._plots.validation:
+            if _is_blank(axes):
                 self._drawn.append(remark(axes, reason))
 
     # An axes' `dataLim` is the box around what it plots: x0 to x1, and y0 to y1. If that is nothing, the
     # box is inside out, from infinity to minus infinity.
 
     def _fit_axes(self, clock: str) -> None:
-        for axes in self._plots:
+        for axes in self._all_plots:
             axes.relim()
         self._fit_time(clock)
         self._fit_throughput()
-        self._fit_loss()
-        self._fit_accuracy()
+        self._fit_loss(self._plots.loss)
+        if self._judged_by_loss:
+            self._fit_loss(self._plots.validation)
+        else:
+            self._fit_accuracy()
+        for axes in self._metrics.plots.values():
+            fit_linear_axis(axes, self._any_live)
 
     def _fit_time(self, clock: str) -> None:
-        end = max(self._plots.throughput.dataLim.x1, self._plots.accuracy.dataLim.x1, 0) or 1
-        for axes in self._plots:
+        end = max(0, *(axes.dataLim.x1 for axes in self._all_plots)) or 1
+        for axes in self._all_plots:
             # A profiler's trace covers only a moment of the job whose log gives the accuracy.
-            is_a_moment = 0 < axes.dataLim.x1 < end / 20
+            is_a_moment = axes in self._plots and 0 < axes.dataLim.x1 < end / 20
             own_end = axes.dataLim.x1 if is_a_moment else end
             axes.set_xlim(0, self._rounded(1.02 * own_end))
             axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
@@ -250,8 +292,18 @@ class RunFigure:
         axes = self._plots.throughput
         axes.set_ylim(0, self._rounded(max(axes.dataLim.y1 * 1.15, 1)))
 
-    def _fit_loss(self) -> None:
-        axes = self._plots.loss
+    def _fit_loss(self, axes: Axes) -> None:
+        """Logarithmic, unless that would hide a loss that is zero or negative."""
+        if axes.dataLim.y0 > 0:
+            if axes.get_yscale() != "log":
+                _use_log_axis(axes)
+            self._fit_log_axis(axes)
+        else:
+            if axes.get_yscale() != "linear":
+                use_linear_axis(axes)
+            fit_linear_axis(axes, self._any_live)
+
+    def _fit_log_axis(self, axes: Axes) -> None:
         lowest, highest = axes.dataLim.minposy, axes.dataLim.y1
         if not highest > 0:
             lowest, highest = 0.1, 1
@@ -262,7 +314,7 @@ class RunFigure:
         axes.yaxis.set_major_locator(LogLocator(subs=ticks_a_decade, numticks=6))
 
     def _fit_accuracy(self) -> None:
-        axes = self._plots.accuracy
+        axes = self._plots.validation
         lowest = axes.dataLim.y0 if axes.dataLim.y0 <= 1 else 0
         axes.set_ylim(max(min(lowest, 0.9) - 0.03, 0), 1.005)
 
@@ -276,7 +328,7 @@ class RunFigure:
         _, end = labelled.get_xlim()
         marks: list[_Mark] = []
         for change in record.info.changes[-_MOST_MARKS:]:
-            for axes in self._plots:
+            for axes in self._all_plots:
                 self._drawn.append(axes.axvline(change["time"], **GUIDE_LINE))
             if marks and change["time"] - marks[-1].time < _LABEL_WIDTH * end:
                 marks[-1].settings.update(change["settings"])
@@ -292,6 +344,24 @@ class RunFigure:
         if times := [failure.time for failure in record.info.failures]:
             style: dict[str, Any] = {"color": PHASES["repeated"], "markersize": 5, "clip_on": False}
             self._drawn += self._plots.throughput.plot(times, [0] * len(times), "x", **style)
+
+
+def _use_log_axis(axes: Axes) -> None:
+    # It starts from the values, as a live axis keeps its old limits and a linear one's may be negative.
+    highest = 1 if _is_blank(axes) else axes.dataLim.y1
+    axes.set_ylim(highest / 3, highest)
+    axes.set_yscale("log")
+    axes.yaxis.set(major_formatter=FuncFormatter(lambda y, _: f"{y:g}"), minor_locator=NullLocator())
+
+
+def _use_accuracy_axis(axes: Axes) -> None:
+    axes.set_yscale("linear")
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _is_blank(axes: Axes) -> bool:
+    return axes.dataLim.y0 > axes.dataLim.y1
 
 
 def label(record: Record) -> str:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from labkit.plots.figure import RunFigure
@@ -23,7 +24,6 @@ class LiveFigure(RunFigure):
         super().__init__(height=height)
         self.figure.set_dpi(self.figure.SHARP)
         self._canvas = FigureCanvasAgg(self.figure)
-        self._any_live = False
         self._run_count = 0
         self._same_runs = False  # as in the frame before
         self._background: Any = None  # the pixels of all that stays put
@@ -51,18 +51,18 @@ class LiveFigure(RunFigure):
 
     def _layout(self) -> object:
         """A value that changes whenever the background has to."""
-        plots = [(axes.viewLim.bounds, axes.get_xlabel()) for axes in self._plots]
+        plots = [(axes.viewLim.bounds, axes.get_xlabel(), axes.get_yscale()) for axes in self._all_plots]
         legends = [text.get_text() for legend in self.figure.legends for text in legend.texts]
-        return plots, legends, self.timeline.layout()
+        return plots, legends, self._judged_by_loss, self._metrics.layout(), self.timeline.layout()
 
     def _fit_time(self, clock: str) -> None:
         super()._fit_time(clock)
         if self._any_live and clock == "measured":
-            for axes in self._plots:
+            for axes in self._all_plots:
                 _, end = axes.get_xlim()
                 axes.set_xlim(0, max(end, _FIRST_SECONDS))
 
-    # While a run goes, these two axes are slow to shrink. A curve at the edge of a jump would otherwise
+    # While a run goes, these axes are slow to shrink. A curve at the edge of a jump would otherwise
     # flip its axis to and fro.
 
     def _fit_throughput(self) -> None:
@@ -74,10 +74,9 @@ class LiveFigure(RunFigure):
         if self._any_live and self._same_runs and new_top < old_top and filled_enough:
             axes.set_ylim(0, old_top)
 
-    def _fit_loss(self) -> None:
-        axes = self._plots.loss
+    def _fit_log_axis(self, axes: Axes) -> None:
         old_bottom, old_top = axes.get_ylim()
-        super()._fit_loss()
+        super()._fit_log_axis(axes)
         new_bottom, new_top = axes.get_ylim()
         if self._any_live and self._same_runs:
             axes.set_ylim(min(old_bottom, new_bottom), max(old_top, new_top))

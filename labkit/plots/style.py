@@ -3,7 +3,10 @@
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
+
+from labkit.device import Array
 
 PHASES = {
     "data": "#DDCC77",
@@ -38,8 +41,9 @@ _ALIKE = {
 _USERS_PHASES = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")
 
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
-_GREY = "#777777"
-GUIDE_LINE: dict[str, Any] = {"color": _GREY, "linewidth": 0.8, "linestyle": ":"}
+_FEW_POINTS = 25
+GREY = "#777777"
+GUIDE_LINE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": ":"}
 
 
 def run_colour(number: int) -> str:
@@ -66,7 +70,15 @@ def tidy(axes: Axes, title: str) -> None:
 
 def remark(axes: Axes, text: str) -> Text:
     """Say why a plot is empty."""
-    return axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes)
+    return axes.text(0.5, 0.5, text, ha="center", color=GREY, transform=axes.transAxes)
+
+
+def draw_curve(axes: Axes, curve: tuple[Array, Array], colour: str, bold: bool, dots: bool = True) -> Line2D:
+    """With `dots`, a curve of few points gets one at each. A single point would else not show."""
+    seconds, values = curve
+    marker = "." if dots and len(seconds) < _FEW_POINTS else ""
+    (line,) = axes.plot(seconds, values, color=colour, linewidth=1.7 if bold else 1.1, marker=marker)
+    return line
 
 
 def literal(text: str) -> str:
@@ -86,7 +98,7 @@ def change_label(settings: dict[str, Any]) -> str:
             slow = [f"slow {straggler['rank']}" for straggler in value]
             parts.append(" and ".join(slow) or "no straggler")
         elif name == "lr":
-            parts.append(f"lr {value:.3g}")
+            parts.append("optimizer's lr" if value is None else f"lr {value:.3g}")
         else:
             words = name.removesuffix("_size").replace("_", " ")
             parts.append(f"{words} {value:d}")
