@@ -16,7 +16,7 @@ _LEAST_FILLED = 0.35  # of a live axis, before it shrinks
 def use_linear_axis(axes: Axes) -> None:
     axes.set_yscale("linear")
     axes.set_autoscaley_on(False)  # or matplotlib's tight limits would pass for those of the last frame
-    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=3))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: short_number(y)))
 
 
