@@ -31,7 +31,8 @@ class ModelSettings(Group):
         Any, About("For a [PyTorch module](pytorch.md#losses)", default="cross-entropy", flag=False)
     ] = None
     forward: Annotated[
-        Any, About("In place of `loss`: a function of the module and a batch, which gives the loss", flag=False)
+        Any,
+        About("In place of `loss`: a function of the module and a batch, which gives the loss", flag=False),
     ] = None
     callbacks: Annotated[
         tuple[SkipJsonSchema[Callable[..., Any]], ...],

@@ -95,7 +95,12 @@ class Dataset:
         training = Arrays(train.x, labels[: len(train)], form.dtype, scaling.shift, scaling.scale)
         held_out = Arrays(validation.x, labels[len(train) :], form.dtype, scaling.shift, scaling.scale)
         return cls(
-            training, held_out if len(held_out) else None, classes.tolist(), scaling.name, train.encoding, notes
+            training,
+            held_out if len(held_out) else None,
+            classes.tolist(),
+            scaling.name,
+            train.encoding,
+            notes,
         )
 
     def unscaled(self) -> "Dataset":

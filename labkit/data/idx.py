@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labkit.data.samples import Parts, Samples
 from labkit.data.memory import check_room
+from labkit.data.samples import Parts, Samples
 from labkit.device import Array
 from labkit.errors import DataError
 

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from labkit.data.samples import Samples
 from labkit.data.lazy import LazyArray
+from labkit.data.samples import Samples
 from labkit.device import Array, Shape
 from labkit.errors import DataError
 

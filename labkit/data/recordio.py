@@ -8,8 +8,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from labkit.data.samples import Samples
 from labkit.data.images import EncodedImage, image_samples
+from labkit.data.samples import Samples
 from labkit.device import Array, Shape
 from labkit.errors import DataError
 

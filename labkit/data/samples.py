@@ -1,17 +1,13 @@
 """Labelled samples, as the readers of files and arrays give them."""
 
-import hashlib
-import secrets
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from labkit.data.lazy import LazyArray
-from labkit.data.split import Split
-from labkit.device import Array, Shape
-from labkit.errors import ConfigError, DataError
-
+from labkit.device import Array
+from labkit.errors import DataError
 
 
 @dataclass
@@ -103,5 +99,3 @@ def _checked_labels(source: str, y: Array) -> Array:
             )
         y = y.astype("int64")
     return y
-
-

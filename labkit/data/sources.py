@@ -12,14 +12,14 @@ import numpy as np
 
 from labkit.data.archives import cifar_files, read_cifar, read_npz
 from labkit.data.dataset import HELD_OUT, Dataset, Form
-from labkit.data.samples import Parts, Samples
 from labkit.data.downloads import PUBLISHED, locate
+from labkit.data.frames import is_frame
 from labkit.data.idx import idx_files, read_idx_file, read_idx_folder
 from labkit.data.images import read_image_folder, visible
 from labkit.data.lazy import LazyArray
 from labkit.data.recordio import read_recordio
+from labkit.data.samples import Parts, Samples
 from labkit.data.tables import TABLE_SUFFIXES, read_frame, read_table
-from labkit.data.frames import is_frame
 from labkit.device import Array, Shape
 from labkit.errors import ConfigError, DataError, did_you_mean
 
@@ -102,7 +102,9 @@ def _read(setting: str, source: Any, label: str | int | None, like: Samples | No
     if is_torch_dataset(source):
         return Parts(_from_torch(setting, source))
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise ConfigError(f"{setting} should be a name, a path, a pair (X, y), a DataFrame or a PyTorch Dataset.")
+        raise ConfigError(
+            f"{setting} should be a name, a path, a pair (X, y), a DataFrame or a PyTorch Dataset."
+        )
     if source in _EMBEDDED:
         return Parts(_EMBEDDED[source]())
     path = locate(source) if source in PUBLISHED else Path(source).expanduser()

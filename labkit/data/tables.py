@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from labkit.data.columns import Table
-from labkit.data.dataset import Samples
 from labkit.data.encoding import Encoding, Pairs, decimal_mark_of, encode, learn
 from labkit.data.frames import is_frame, table_of_frame, table_of_rows
 from labkit.data.headers import table_in
 from labkit.data.labels import check_labels, find_labels, number_labels, text_labels
 from labkit.data.matching import match
+from labkit.data.samples import Samples
 from labkit.device import Array
 from labkit.errors import DataError
 

@@ -1,4 +1,4 @@
-"""What a strategy, an optimizer or a callback keeps, as JSON and tensors, so that a checkpoint needs no pickle."""
+"""What a strategy, an optimizer or a callback keeps, as JSON and tensors: a checkpoint has no pickle."""
 
 from typing import Any
 

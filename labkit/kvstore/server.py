@@ -32,12 +32,12 @@ from labkit.kvstore.messages import (
     replies_of,
     requests_of,
 )
-from labkit.nn.own_optimizer import OwnOptimizer
 from labkit.kvstore.own_state import own_optimizer_bytes
 from labkit.kvstore.server_state import piece_of
 from labkit.kvstore.shard import Shard, Snapshot
 from labkit.kvstore.shard_update import ShardUpdater
 from labkit.kvstore.update import slots_of, state_bytes
+from labkit.nn.own_optimizer import OwnOptimizer
 
 
 def serve(comm: Comm, compressor: Compressor | None = None, optimizer: OwnOptimizer | None = None) -> None:

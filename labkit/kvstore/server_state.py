@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from labkit.kvstore.messages import ShardName
+from labkit.kvstore.own_state import add_own_optimizer
 from labkit.kvstore.shard import Shard
 from labkit.kvstore.update import slots_of
-from labkit.kvstore.own_state import add_own_optimizer
 from labkit.nn.own_optimizer import OwnOptimizer
 from labkit.record.checkpoint import Label, Part, Piece
 

@@ -38,7 +38,9 @@ def synchronise(module: torch.nn.Module, together: Together | None, counts: Call
         norm.forward = torch.compiler.disable(partial(_forward, norm, together, counts))
 
 
-def _forward(norm: Any, together: Together | None, counts: Callable[[], bool], x: torch.Tensor) -> torch.Tensor:
+def _forward(
+    norm: Any, together: Together | None, counts: Callable[[], bool], x: torch.Tensor
+) -> torch.Tensor:
     if not norm.training or together is None:
         return _BatchNorm.forward(norm, x)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -2,7 +2,6 @@
 
 import pickle
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from numpy.typing import DTypeLike

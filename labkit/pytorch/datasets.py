@@ -7,8 +7,8 @@ epoch, and yet a run repeats, resumes and changes size with the very same sample
 import copy
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from numbers import Number
 from typing import Any
 
@@ -167,7 +167,9 @@ class Columns:
         self._columns = columns
         lengths = set(_lengths(columns))
         if len(lengths) != 1:
-            raise DataError(f"The arrays of a dataset must have one length, and these have {sorted(lengths)}.")
+            raise DataError(
+                f"The arrays of a dataset must have one length, and these have {sorted(lengths)}."
+            )
         [self._length] = lengths
 
     def __len__(self) -> int:
@@ -209,4 +211,6 @@ def _lists_as_tensors(part: Any, is_whole: bool = False) -> Any:
 
 
 def _holds_numbers(values: list[Any]) -> bool:
-    return all(isinstance(value, Number) for value in values) or all(isinstance(value, list) and _holds_numbers(value) for value in values)
+    return all(isinstance(value, Number) for value in values) or all(
+        isinstance(value, list) and _holds_numbers(value) for value in values
+    )

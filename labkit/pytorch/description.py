@@ -34,10 +34,14 @@ def check_module(module: torch.nn.Module) -> None:
             raise ConfigError(f"model: {name} is {'on the meta device' if parameter.is_meta else 'sparse'}.")
         other = places.setdefault(parameter.data_ptr(), name)
         if other != name:
-            raise ConfigError(f"model: {other} and {name} share memory; to tie them, make them one Parameter.")
+            raise ConfigError(
+                f"model: {other} and {name} share memory; to tie them, make them one Parameter."
+            )
 
 
-def describe(work: Work, trained: dict[str, torch.nn.Parameter], run: Callable[[], Any], samples: int) -> list[LayerInfo]:
+def describe(
+    work: Work, trained: dict[str, torch.nn.Parameter], run: Callable[[], Any], samples: int
+) -> list[LayerInfo]:
     """`run` makes a forward pass over so many `samples`."""
     layers = layers_of(trained)
     with evaluating(work.module), torch.no_grad():
@@ -57,7 +61,9 @@ def describe_on_zeros(module: torch.nn.Module, shape: Shape | None) -> list[Laye
     work = Work(module).copy()
     with states_kept(), uncompiled():
         zeros = _zeros_that_fit(work.module, shape)
-        trained = {name: parameter for name, parameter in work.parameters().items() if parameter.requires_grad}
+        trained = {
+            name: parameter for name, parameter in work.parameters().items() if parameter.requires_grad
+        }
         return describe(work, trained, lambda: work.module(zeros), _SAMPLES)
 
 
@@ -74,7 +80,9 @@ def _zeros_that_fit(module: torch.nn.Module, shape: Shape | None) -> torch.Tenso
             else:
                 return zeros
     if shape:
-        raise ConfigError(f"model: it fails on a batch of samples of shape {shape}: {errors[0]}") from errors[0]
+        raise ConfigError(f"model: it fails on a batch of samples of shape {shape}: {errors[0]}") from errors[
+            0
+        ]
     raise ConfigError("Profile cannot tell what this module takes; give input_shape=, without the batch.")
 
 

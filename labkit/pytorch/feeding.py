@@ -10,9 +10,8 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset as TorchDataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import Dataset as TorchDataset
 
 from labkit.config.settings import Config
 from labkit.data.dataset import HELD_OUT, Dataset, Form, hold_out
@@ -54,11 +53,13 @@ def ways_to_feed(config: Config, floats: str, only_converted: bool) -> Iterator[
 def _forms(config: Config, train: Samples, floats: str, only_converted: bool) -> Iterator[Form]:
     labels: list[Any] = ["classes"]
     has_own_loss = config.loss is not None or config.forward is not None
-    if wants_numbers(config.loss) or (train.y.dtype.kind == "f" and (has_own_loss or train.y.shape[1:] > (1,))):
+    if wants_numbers(config.loss) or (
+        train.y.dtype.kind == "f" and (has_own_loss or train.y.shape[1:] > (1,))
+    ):
         labels = ["numbers"]
     elif train.y.dtype.kind in "iu" and not only_converted:
-        if not _is_for_labkit(config.dataset) or train.y.min() >= 0:
-            labels = ["as given", "classes"]
+        has_odd_classes = _is_for_labkit(config.dataset) and train.y.min() < 0  # such as a file's -1 and 1
+        labels = ["classes"] if has_odd_classes else ["as given", "classes"]
 
     is_dataset = isinstance(config.dataset, TorchDataset)
     features = [Form(dtype=floats, scale=config.scale_features and not is_dataset)]
@@ -82,7 +83,9 @@ def _is_for_labkit(source: Any) -> bool:
 
 
 def _is_pair_of_arrays(source: Any) -> bool:
-    return isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], Mapping | tuple)
+    return (
+        isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], Mapping | tuple)
+    )
 
 
 def _is_stream(source: Any) -> bool:
@@ -118,10 +121,14 @@ def readable(setting: str, source: Any) -> Any:
             f"{setting}=loader.dataset, collate=loader.collate_fn and batch_size=."
         )
     if inspect.isgenerator(source):
-        raise ConfigError(f"{setting}: a generator can be read only once; make it an IterableDataset's __iter__.")
+        raise ConfigError(
+            f"{setting}: a generator can be read only once; make it an IterableDataset's __iter__."
+        )
     if isinstance(source, Mapping | tuple):
         source = Columns(source)
-    if not hasattr(source, "__iter__") and not (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
+    if not hasattr(source, "__iter__") and not (
+        hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    ):
         raise ConfigError(f"{setting} should be a name, a path, arrays, samples with a length, or a stream.")
     if not _is_stream(source) and not len(source):
         raise ConfigError(f"{setting} has no samples.")

@@ -42,14 +42,18 @@ class _Misfit(Exception):
 
 def fit(work: Work, config: Config, only_converted: bool) -> Fit:
     misfits: list[_Misfit] = []
-    for size in dict.fromkeys([_first_batch_size(work, config), config.batch_size]):  # some take only one size
+    for size in dict.fromkeys(
+        [_first_batch_size(work, config), config.batch_size]
+    ):  # some take only one size
         for make_data in ways_to_feed(config, _floats_for(work), only_converted):
             try:
                 return _fit_data(work, config, _made(make_data, misfits), size)
             except _Misfit as misfit:
                 misfits.append(misfit)
     if not misfits:
-        raise ConfigError("validation cannot be a name or a file with this dataset; give samples of its kind.")
+        raise ConfigError(
+            "validation cannot be a name or a file with this dataset; give samples of its kind."
+        )
     furthest = max(misfits, key=lambda misfit: misfit.rank)
     kind = DataError if furthest.rank < 1 else ConfigError
     raise kind(str(furthest)) from furthest.__cause__
@@ -102,7 +106,9 @@ def _fit_data(work: Work, config: Config, data: Dataset, size: int) -> Fit:
             continue
         if data.scaling != "none" and takes_ids(Objective(work, recipes[0]), batch.whole()):
             data = data.unscaled()
-            data.notes.append("The module takes features as whole numbers, so scale_features was not applied.")
+            data.notes.append(
+                "The module takes features as whole numbers, so scale_features was not applied."
+            )
             return _fit_data(work, config, data, size)
         return Fit(data, batch, recipes)
     furthest = max(misfits, key=lambda misfit: misfit.rank)
@@ -166,7 +172,9 @@ def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out:
             if held_out:
                 objective(held_out.whole())
     except Exception as error:
-        message = f"validation: in eval mode there is no loss for its samples ({error}). validation=0 has none."
+        message = (
+            f"validation: in eval mode there is no loss for its samples ({error}). validation=0 has none."
+        )
         raise _Misfit("validation", message) from error
 
 

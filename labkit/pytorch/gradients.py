@@ -33,7 +33,7 @@ class GradientCollector:
                 parameters[name].register_post_accumulate_grad_hook(partial(on_gradient, position, name))
 
     def collect(self, backward: Callable[[], None], ready: Hook) -> list[int]:
-        """Run `backward`, and call `ready` meanwhile. Return the layers that were not ready before its end."""
+        """Run `backward`, and call `ready` meanwhile. Return the layers that were ready only at its end."""
         self._missing = [set(layer.tensors) for layer in self._layers]
         for parameter in self._parameters.values():
             parameter.grad = None

@@ -34,7 +34,9 @@ class _Watcher(TorchDispatchMode):
         schema = getattr(operation, "_schema", None)
         for position, argument in enumerate(schema.arguments if schema else ()):
             if argument.alias_info and argument.alias_info.is_write:
-                self.written |= _memory_of(args[position] if position < len(args) else kwargs.get(argument.name))
+                self.written |= _memory_of(
+                    args[position] if position < len(args) else kwargs.get(argument.name)
+                )
         if operation is torch.ops.aten._to_copy.default and kwargs.get("dtype") in (torch.int32, torch.int64):
             self.made_whole |= _memory_of(args[0])
         return operation(*args, **kwargs)
@@ -74,7 +76,9 @@ def with_habits(recipe: Recipe, objective: Objective, trained: Parameters, batch
     return replace(recipe, changes_weights=tuple(changed), sparse=tuple(sparse), generators=frozenset(drawn))
 
 
-def must_hold_back(loss_of_batch: Callable[[], torch.Tensor], trained: Parameters, layers: list[LayerInfo]) -> bool:
+def must_hold_back(
+    loss_of_batch: Callable[[], torch.Tensor], trained: Parameters, layers: list[LayerInfo]
+) -> bool:
     """Whether backward still has a use for a layer after its gradient has come. It ruins the module.
 
     A real run may update that layer at once. Here it is filled with NaN, which any later use will show.

@@ -6,7 +6,6 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
@@ -18,7 +17,6 @@ from labkit.pytorch.aside import Aside
 from labkit.pytorch.batch_norm import norms_in, synchronise, with_too_few_samples
 from labkit.pytorch.gradients import GradientCollector
 from labkit.pytorch.objective import Objective, Outcome, evaluating, modes_kept
-from labkit.pytorch.optimizers import TorchOptimizer
 from labkit.pytorch.parameters import FlatParameters, trained_parameters
 from labkit.pytorch.randomness import reseed, torch_generator
 from labkit.pytorch.recipe import Recipe

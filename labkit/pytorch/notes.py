@@ -17,20 +17,25 @@ def notes_on(config: Config, work: Work, recipe: Recipe, data: Dataset, is_check
     if is_users and data.scaling != "none":
         yield f"The features were {data.scaling}; scale_features=False leaves them as they are."
     are_numbers = all(isinstance(label, int) for label in data.classes)
-    if is_users and isinstance(data.train, Arrays) and are_numbers and data.classes != [*range(len(data.classes))]:
+    if (
+        is_users
+        and isinstance(data.train, Arrays)
+        and are_numbers
+        and data.classes != [*range(len(data.classes))]
+    ):
         yield f"The labels {data.classes!s:.60} were numbered from 0, in that order, to fit the module."
     if recipe.call == "first two":
-        yield "Of each sample, the first item goes to the module and the second to the loss; the rest is unused."
+        yield "A sample's first item goes to the module and its second to the loss; the rest is unused."
     if recipe.reshapes_targets:
         yield "The targets were given the shape of the module's outputs, so that they do not broadcast."
     if recipe.divides_sum:
-        yield "The summed loss is divided by the batch's size. With an optimizer of your own, it would not be."
+        yield "The summed loss is divided by the batch's size. With your own optimizer, it would not be."
     if not is_checked and (config.forward or config.loss) and config.workers * config.accumulate > 1:
-        yield f"The loss could not be checked on parts of the first batch, and is taken to be a {recipe.loss_is}."
+        yield f"The loss could not be checked on the first batch, and is taken to be a {recipe.loss_is}."
     if not work.module.training and _has_training_mode(work.module):
-        yield "The module is in eval mode, so dropout and batch norm are frozen. Call module.train() for them."
+        yield "The module is in eval mode, so dropout and batch norm are frozen. module.train() undoes it."
     if not isinstance(config.optimizer, str) and isinstance(config.lr, float):
-        yield f"lr={config.lr:g} replaces the rate of your optimizer's first group; the others keep their ratios."
+        yield f"lr={config.lr:g} replaces your optimizer's first rate; its other groups keep their ratios."
     if isinstance(data.train, Stream) and not data.train.repeats():
         yield "The stream's order follows no seed, so within an epoch workers may repeat or miss samples."
 

@@ -1,7 +1,6 @@
 """The user's optimizer and scheduler on one rank. `shares` has the updates themselves."""
 
 import warnings
-from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -50,7 +49,9 @@ def make_optimizer(work: Work) -> tuple[torch.optim.Optimizer, Any]:
     else:
         made = make(work.module)
     optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-    if not isinstance(optimizer, torch.optim.Optimizer) or not (scheduler is None or hasattr(scheduler, "step")):
+    if not isinstance(optimizer, torch.optim.Optimizer) or not (
+        scheduler is None or hasattr(scheduler, "step")
+    ):
         raise ConfigError("optimizer: the function should return an optimizer, or (optimizer, scheduler).")
     if isinstance(scheduler, ReduceLROnPlateau):
         raise ConfigError(
@@ -102,7 +103,9 @@ class TorchOptimizer(OwnOptimizer):
             self._scheduler.step()
             self._step += 1
             for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=True):
-                self._scheduled |= {key for key, value in _numbers_in(group).items() if value != first.get(key)}
+                self._scheduled |= {
+                    key for key, value in _numbers_in(group).items() if value != first.get(key)
+                }
         groups = []
         for group in self._optimizer.param_groups:
             settings = {key: value for key, value in _numbers_in(group).items() if key in self._scheduled}
@@ -119,7 +122,9 @@ class TorchOptimizer(OwnOptimizer):
         if self.needs_whole_model:
             optimizer, _ = make_optimizer(self._work)
             sparse = self._recipe.sparse
-            share = WholeShare(optimizer, self._parameters, as_tensor(weights), self._hooks, sparse, self._seed)
+            share = WholeShare(
+                optimizer, self._parameters, as_tensor(weights), self._hooks, sparse, self._seed
+            )
             for [state] in self._restored:
                 share.restore(state)
         else:

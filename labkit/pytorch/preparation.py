@@ -8,7 +8,6 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -83,8 +82,12 @@ def _try_out(users: Work, config: Config, traits: Traits, only_converted: bool) 
     facts = _facts(work, recipe, slots, is_whole)
     content = batch.whole()
     layers = describe(work, trained, lambda: objective(content), batch.size)
-    recipe = replace(recipe, holds_back=must_hold_back(lambda: objective(batch.whole()).loss, trained, layers))
-    blueprint = TorchBlueprint(_materialised(users, recipe, batch).frozen(), recipe, layers, dtype, slots, config.seed)
+    recipe = replace(
+        recipe, holds_back=must_hold_back(lambda: objective(batch.whole()).loss, trained, layers)
+    )
+    blueprint = TorchBlueprint(
+        _materialised(users, recipe, batch).frozen(), recipe, layers, dtype, slots, config.seed
+    )
     return Prepared(blueprint, data, base_rate(optimizer) if optimizer else 0.0, facts)
 
 
@@ -159,7 +162,9 @@ def _slots_after_a_step(optimizer: torch.optim.Optimizer, trained: Parameters) -
         optimizer.step()
     except Exception as error:
         name = type(optimizer).__name__
-        raise ConfigError(f"optimizer: {name}.step() is called with no closure, and fails: {error}") from error
+        raise ConfigError(
+            f"optimizer: {name}.step() is called with no closure, and fails: {error}"
+        ) from error
     state = [each for each in tree_leaves(list(optimizer.state.values())) if isinstance(each, torch.Tensor)]
     used = sum(parameter.numel() for parameter in trained.values() if parameter.grad is not None)
     optimizer.state.clear()
@@ -179,7 +184,8 @@ def _facts(work: Work, recipe: Recipe, slots: int, is_whole: bool) -> dict[str, 
     widened = {
         name: dtype_name(tensor.dtype)
         for name, tensor in work.state().items()
-        if tensor.is_complex() or (tensor.is_floating_point() and as_array(tensor).itemsize != tensor.itemsize)
+        if tensor.is_complex()
+        or (tensor.is_floating_point() and as_array(tensor).itemsize != tensor.itemsize)
     }
     return {"call": recipe.call, "casts_batch": recipe.casts_batch, "widened": widened, "replay": replay}
 

@@ -3,7 +3,6 @@
 Three are shared by the whole process, and go by name. A dataset may also have some of its own.
 """
 
-import io
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -75,7 +75,9 @@ def check_exact(
             )
     if is_whole and (traits.shards_state or config.servers > 1):
         cut = "among the workers" if traits.shards_state else f"among {config.servers} servers"
-        raise ConfigError(f"optimizer: {needs}, and {store} cuts them up {cut}. Use allreduce, or one server.")
+        raise ConfigError(
+            f"optimizer: {needs}, and {store} cuts them up {cut}. Use allreduce, or one server."
+        )
 
 
 def _check_loss(recipe: Recipe, accumulate: int, is_split: bool) -> None:
@@ -87,7 +89,7 @@ def _check_loss(recipe: Recipe, accumulate: int, is_split: bool) -> None:
         )
     if recipe.loss_is == "of whole batch" and accumulate > 1:
         raise ConfigError(
-            f"loss: it needs the outputs of the whole batch at once, which accumulate={accumulate} never has. "
+            f"loss: it needs the whole batch's outputs at once, which accumulate={accumulate} never has. "
             + _AS_UNDER_DDP
         )
 

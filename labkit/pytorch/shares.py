@@ -35,7 +35,9 @@ class PiecesShare(OptimizerShare):
 
     when_started: Callable[[], None]
 
-    def __init__(self, original: torch.optim.Optimizer, parameters: Parameters, weights: torch.Tensor, start: int):
+    def __init__(
+        self, original: torch.optim.Optimizer, parameters: Parameters, weights: torch.Tensor, start: int
+    ):
         self._pieces = list(_pieces_between(parameters, start, start + len(weights), weights.device))
         self._sizes = [piece.stop - piece.start for piece in self._pieces]
         self._weights: Sequence[torch.Tensor] = ()
@@ -45,14 +47,18 @@ class PiecesShare(OptimizerShare):
         for group in original.param_groups:
             members = {id(parameter) for parameter in group["params"]}
             tensors = [piece.tensor for piece in self._pieces if id(parameters[piece.name]) in members]
-            groups.append({key: value for key, value in group.items() if key != "param_names"} | {"params": tensors})
+            groups.append(
+                {key: value for key, value in group.items() if key != "param_names"} | {"params": tensors}
+            )
         kind: Any = type(original)
         self._optimizer: torch.optim.Optimizer = kind(groups)
 
     def update(self, weights: Array, grads: Array, groups: Groups, step: int) -> None:
         self.when_started()
         if weights.size != sum(self._sizes):
-            raise ValueError("with a PyTorch optimizer, optimizer.update takes a whole bucket or its own chunk")
+            raise ValueError(
+                "with a PyTorch optimizer, optimizer.update takes a whole bucket or its own chunk"
+            )
         if not self._pieces:
             return
         if (flat := as_tensor(weights)).data_ptr() != self._weights[0].data_ptr():
@@ -71,7 +77,11 @@ class PiecesShare(OptimizerShare):
 
     def saved(self) -> list[SavedPiece]:
         state = self._optimizer.state
-        return [_saved(name, start, stop, state[tensor]) for name, start, stop, tensor in self._pieces if state.get(tensor)]
+        return [
+            _saved(name, start, stop, state[tensor])
+            for name, start, stop, tensor in self._pieces
+            if state.get(tensor)
+        ]
 
     def restore(self, saved: list[SavedPiece]) -> None:
         """The saved pieces may have been cut in other places."""
@@ -98,7 +108,9 @@ class PiecesShare(OptimizerShare):
 
     def _keeps_scalars_on_device(self) -> bool:
         group = self._optimizer.param_groups[0]
-        return bool(isinstance(self._optimizer, torch.optim.ASGD) or group.get("fused") or group.get("capturable"))
+        return bool(
+            isinstance(self._optimizer, torch.optim.ASGD) or group.get("fused") or group.get("capturable")
+        )
 
     def _tie_to(self, weights: torch.Tensor) -> None:
         self._weights = weights.split(self._sizes) if self._sizes else ()
@@ -122,7 +134,9 @@ def _pieces_between(parameters: Parameters, start: int, stop: int, device: torch
 def pieces_of_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> list[SavedPiece]:
     """The state that it has from the start, as Adagrad does, or that the user has loaded into it."""
     return [
-        _saved(name, 0, as_real(parameter.data).numel(), tree_map(lambda x: x if x is None else x.cpu(), state))
+        _saved(
+            name, 0, as_real(parameter.data).numel(), tree_map(lambda x: x if x is None else x.cpu(), state)
+        )
         for name, parameter in parameters.items()
         if (state := optimizer.state.get(parameter))
     ]
@@ -160,7 +174,9 @@ class WholeShare(OptimizerShare):
     def update(self, weights: Array, grads: Array, groups: Groups, step: int) -> None:
         self.when_started()
         if as_tensor(weights).data_ptr() != self._weights.data_ptr() or weights.size != len(self._weights):
-            raise ValueError(f"{type(self._optimizer).__name__} can only update the model's own weights, whole")
+            raise ValueError(
+                f"{type(self._optimizer).__name__} can only update the model's own weights, whole"
+            )
         reseed([torch_generator(self._weights.device)], (self._seed, step))  # any noise is alike on all ranks
         self._flat.to_module()
         self._give_gradients(views_of(as_tensor(grads), self._parameters))

@@ -62,7 +62,9 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
         if not (is_steady and whole.gradient.isfinite().all() and whole.gradient.any()):
             return Splitting(_likeliest(recipe, whole, parts, batch.size), is_checked=False)
 
-        rounding = _HALF_ROUNDING if any(p.dtype.itemsize < 4 for p in work.module.parameters()) else _ROUNDING
+        rounding = (
+            _HALF_ROUNDING if any(p.dtype.itemsize < 4 for p in work.module.parameters()) else _ROUNDING
+        )
         ways = [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]
         if ways:
             return Splitting(_counted_by(recipe, ways, whole, batch.size))
@@ -77,7 +79,9 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
 def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: int) -> Pass:
     trained = [parameter for parameter in work.parameters().values() if parameter.requires_grad]
     outcome = outcome_of()
-    counts = {way: float(count) for way, count in counts_of(outcome, batch, samples).items() if _is_one(count)}
+    counts = {
+        way: float(count) for way, count in counts_of(outcome, batch, samples).items() if _is_one(count)
+    }
     if outcome.loss.requires_grad:
         outcome.loss.backward()
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in trained]
@@ -123,7 +127,9 @@ def _likeliest(recipe: Recipe, whole: Pass, parts: list[Pass], samples: int) -> 
     total = sum(part.loss for part in parts)
     if abs(total - whole.loss) < abs(total / len(parts) - whole.loss) / 2:
         return replace(recipe, loss_is="sum")
-    grows = [way for way, count in whole.counts.items() if any(part.counts.get(way) != count for part in parts)]
+    grows = [
+        way for way, count in whole.counts.items() if any(part.counts.get(way) != count for part in parts)
+    ]
     return _counted_by(recipe, [way for way in grows if way not in OF_LABELS] or ["samples"], whole, samples)
 
 

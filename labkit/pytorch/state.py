@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from labkit.device import Array
-from labkit.pytorch.tensors import as_array, copy_into, restored
+from labkit.pytorch.tensors import as_array, copy_into
 from labkit.pytorch.work import OF_LOSS, Work
 
 

@@ -61,7 +61,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
         if on_gpu(leaf) and not isinstance(leaf, torch.Tensor):
             leaf = as_tensor(leaf)
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = torch.from_numpy(np.require(leaf, requirements="CW"))
+            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
         if isinstance(leaf, Mapping):  # one that PyTorch does not know, such as a tokenizer's output
             new: Any = copy.copy(leaf)
             new.update({key: map_tensors(function, value) for key, value in leaf.items()})

@@ -28,7 +28,9 @@ def terms_in(outcome: Outcome, batch: Any, samples: int, counted_by: dict[str, f
     if way is None and outcome.loss.item() == 0:  # as code often gives for a batch with nothing to count
         return 0.0
     if way is None or not 0 <= (count := float(counts[way])) < math.inf:
-        raise ValueError("the terms of this batch's loss cannot be counted; have forward= return (loss, count)")
+        raise ValueError(
+            "the terms of this batch's loss cannot be counted; have forward= return (loss, count)"
+        )
     return count / counted_by[way]
 
 

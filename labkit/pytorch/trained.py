@@ -12,7 +12,6 @@ from labkit.pytorch.feeding import readable
 from labkit.pytorch.objective import CALLS, Call, Objective, target_key
 from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.scoring import first_output
-from labkit.pytorch.state import ModuleState
 from labkit.pytorch.tensors import as_array, restored, to_device
 from labkit.pytorch.work import OF_LOSS, Work, uncompiled
 

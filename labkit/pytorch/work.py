@@ -32,8 +32,8 @@ class Work:
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """By what comes before the names of their tensors. A loss may have parameters too."""
-        others = [each for each in (self.loss, self.forward) if isinstance(each, torch.nn.Module)]
-        return {"": self.module} | {OF_LOSS: each for each in others}
+        loss = self.forward if self.loss is None else self.loss
+        return {"": self.module} | ({OF_LOSS: loss} if isinstance(loss, torch.nn.Module) else {})
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """A tied one comes once, under its first name."""
@@ -49,7 +49,7 @@ class Work:
         return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
 
     def start_training(self) -> None:
-        """Parts that the user has put in eval mode stay so. A module may also override `train` to say that."""
+        """Parts that the user has put in eval mode stay so. A module may also override `train` for that."""
         if all(part.training for part in self.module.modules()):
             self.module.train()
 

@@ -10,22 +10,16 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.groups import ExchangeSettings, UpdateSettings
 from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.settings import Config, check_batch, check_failure_settings
-from labkit.data.dataset import Dataset
-from labkit.data.sources import load_dataset
 from labkit.errors import ConfigError, check_choice
 from labkit.kvstore.registry import check_pairing, traits_of
-from labkit.nn.model import Blueprint, LayerInfo
-from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
-from labkit.optimizer import OPTIMIZERS, SGD
 from labkit.runs.choices import choices_of
-from labkit.runs.models import blueprint_of
 from labkit.runs.profile import Profile
-from labkit.runs.task import Task, task_of
-from labkit.training.callbacks import check_callbacks
 from labkit.runs.resume import LIMITS, EarlierRun
+from labkit.runs.task import Task, task_of
 from labkit.runtime.job import LeastMemory
 from labkit.runtime.runtime import Runtime
 from labkit.training.briefing import Briefing
+from labkit.training.callbacks import check_callbacks
 from labkit.training.wholeness import Wholeness
 
 _EPOCHS = 20

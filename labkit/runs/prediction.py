@@ -1,8 +1,6 @@
 """`Run.predict`: the trained model on new samples, which get the same treatment as those it learnt from."""
 
 import math
-import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,6 @@ import numpy as np
 from labkit.config.groups import ModelSettings
 from labkit.config.settings import Config
 from labkit.data.dataset import scaled
-from labkit.data.frames import is_frame
 from labkit.data.sources import is_torch_dataset
 from labkit.data.tables import features_of
 from labkit.device import Array
@@ -37,7 +34,9 @@ def predict(run: RunHandle, samples: Any, model: Any, collate: Any, as_scores: b
         from labkit.pytorch.trained import batches_of
 
         is_array = hasattr(samples, "dtype")
-        batches = batches_of(samples, None if is_array else _given_again(run, "collate", collate), config.batch_size)
+        batches = batches_of(
+            samples, None if is_array else _given_again(run, "collate", collate), config.batch_size
+        )
 
     if is_torch_module(model):
         from labkit.pytorch.trained import outputs_of
@@ -70,12 +69,18 @@ def _features(samples: Any, data: dict[str, Any]) -> Array:
         raise DataError(f"predict takes an array of samples of shape {shape} ({error}).") from None
     if not is_finite:
         raise DataError("predict: a feature is NaN or infinite.")
-    if x.ndim and len(x) and _without_ones(x.shape[1:]) in (_without_ones(shape), _without_ones([math.prod(shape)])):
+    if (
+        x.ndim
+        and len(x)
+        and _without_ones(x.shape[1:]) in (_without_ones(shape), _without_ones([math.prod(shape)]))
+    ):
         return x.reshape(len(x), *shape)
     is_ids = np.dtype(data.get("dtype") or "float32").kind != "f"
     if is_ids and x.ndim == len(shape) + 1 and len(x):  # sequences may have another length
         return x
-    raise DataError(f"predict takes one or more samples of shape {shape}, and got an array of shape {x.shape}.")
+    raise DataError(
+        f"predict takes one or more samples of shape {shape}, and got an array of shape {x.shape}."
+    )
 
 
 def _without_ones(shape: Any) -> list[int]:

@@ -10,7 +10,6 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.deployment import Deployment
 from labkit.config.plain import to_plain
 from labkit.kvstore.registry import name_of, traits_of
-from labkit.training.serving import serve_training
 from labkit.record.folders import new_run_folder
 from labkit.record.journal import Journal
 from labkit.record.record import Record
@@ -23,6 +22,7 @@ from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Job, pack, pack_program
 from labkit.runtime.runtime import Runtime
 from labkit.training import loop
+from labkit.training.serving import serve_training
 
 _CALLERS_LEVEL = 4  # of the stack, above `launch`
 

@@ -74,12 +74,24 @@ def _pytorch_task(config: Config, earlier: EarlierRun | None) -> Task:
     blueprint = prepared.blueprint
     slots, has_memory = _state_of_rule(config) if is_named else (blueprint.slots, True)
     blueprint.slots = slots
-    for_workers: dict[str, Any] = {"callbacks": (), "forward": None, "collate": None}  # they go with the module
+    for_workers: dict[str, Any] = {
+        "callbacks": (),
+        "forward": None,
+        "collate": None,
+    }  # they go with the module
     if not is_named:
         for_workers |= {"optimizer": None, "lr": prepared.base_rate if config.lr is None else config.lr}
     has_memory |= bool(blueprint.recipe.hooks_need_sum)
     return Task(
-        blueprint, prepared.data, blueprint.layers, blueprint.dtype, slots, has_memory, by_pytorch, for_workers, prepared.facts
+        blueprint,
+        prepared.data,
+        blueprint.layers,
+        blueprint.dtype,
+        slots,
+        has_memory,
+        by_pytorch,
+        for_workers,
+        prepared.facts,
     )
 
 
@@ -95,7 +107,9 @@ def _check_nothing_for_pytorch(config: Config) -> None:
         if is_given:
             raise ConfigError(f"{name} is for a PyTorch model.")
     if not isinstance(config.optimizer, str):
-        raise ConfigError(f"optimizer should be one of {', '.join(OPTIMIZERS)}, unless the model is PyTorch's.")
+        raise ConfigError(
+            f"optimizer should be one of {', '.join(OPTIMIZERS)}, unless the model is PyTorch's."
+        )
 
 
 def _check_profile(config: Config, profile: Profile, runtime: Runtime) -> None:

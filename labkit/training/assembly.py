@@ -37,7 +37,9 @@ class Assembly:
         if "callbacks" in replica.info:
             info[0]["callbacks"] = replica.info["callbacks"]
         holders = [*enumerate(own), *((0, piece) for piece in [replica, *shards])]
-        if states := [each.info["optimizer"] | {"rank": rank} for rank, each in holders if "optimizer" in each.info]:
+        if states := [
+            each.info["optimizer"] | {"rank": rank} for rank, each in holders if "optimizer" in each.info
+        ]:
             info[0]["optimizer"] = states
         for piece in shards:
             info[0]["t"] = info[0]["t"] | piece.info["t"]
@@ -49,7 +51,9 @@ class Assembly:
         tensors = self._tensors(holders, replica.info["buckets"]) if self.has_values else {}
         return Checkpoint(min(each["step"] for each in info), info, tensors)
 
-    def _place_on_servers(self, reached: dict[str, list[list[int]]], rank: int, start: Place, epoch: int) -> Place:
+    def _place_on_servers(
+        self, reached: dict[str, list[list[int]]], rank: int, start: Place, epoch: int
+    ) -> Place:
         """An async worker's step counts once every shard has applied its push."""
         step, seen = min(by_rank[rank] for by_rank in reached.values())
         if step == start.step:

@@ -50,7 +50,9 @@ class State:
     def set(self, **changes: Any) -> None:
         for name, value in changes.items():
             if name not in _SETTINGS or value is None or callable(value):
-                raise ConfigError(f"A callback can set {', '.join(_SETTINGS)} to numbers; got {name}={value}.")
+                raise ConfigError(
+                    f"A callback can set {', '.join(_SETTINGS)} to numbers; got {name}={value}."
+                )
         config = self._config.changed(**changes)
         check_batch(config, self._samples)
         settings = {name: getattr(config, name) for name in changes}

@@ -10,13 +10,13 @@ from labkit.comm.comm import Comm
 from labkit.comm.saving import StateSaver
 from labkit.config.settings import Config
 from labkit.device import Array
+from labkit.kvstore.own_state import add_own_optimizer
+from labkit.kvstore.plain_state import flatten
 from labkit.nn.model import Model
 from labkit.record.checkpoint import ANYONE, Label, Part, Piece
+from labkit.training.callbacks import Callbacks
 from labkit.training.exchange import GradientExchange
 from labkit.training.neighbour import swap_with_neighbours
-from labkit.kvstore.plain_state import flatten
-from labkit.kvstore.own_state import add_own_optimizer
-from labkit.training.callbacks import Callbacks
 from labkit.training.precision import LossScale
 from labkit.training.progress import Progress
 from labkit.training.resuming import OWN_OPTIMIZER

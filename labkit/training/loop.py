@@ -15,10 +15,8 @@ from labkit.kvstore.server import leave
 from labkit.kvstore.store import Outcome
 from labkit.nn.model import Model
 from labkit.nn.own_optimizer import OwnOptimizer
-from labkit.training.callbacks import Callbacks
-from labkit.training.serving import send_optimizer_state
-from labkit.training.tally import Tally
 from labkit.training.briefing import Briefing
+from labkit.training.callbacks import Callbacks
 from labkit.training.checkpoints import Checkpointer
 from labkit.training.divergence import check_weights
 from labkit.training.exchange import GradientExchange, as_one_bucket
@@ -26,8 +24,10 @@ from labkit.training.feed import Feed
 from labkit.training.newest_weights import NewestWeights
 from labkit.training.passes import Passes
 from labkit.training.progress import Progress, Step
+from labkit.training.serving import send_optimizer_state
 from labkit.training.steering import Steering
 from labkit.training.step_log import StepLog
+from labkit.training.tally import Tally
 from labkit.training.updates import UpdatePlanner
 from labkit.training.validation import validate
 
@@ -48,6 +48,8 @@ def train(config: Config, comm: Comm, data: Dataset | None) -> Result:
 
 
 class Worker:
+    _validated_before = -1  # the step, the last time
+
     def train_step(self, step: Step) -> None:
         """One update: load, forward, backward, exchange."""
         for batch in self.feed.micro_batches(step):
@@ -79,7 +81,6 @@ class Worker:
         resumption = briefing.resumption and briefing.resumption.for_group(comm.size)
         self.comm = comm
         self.data = data
-        self._validated_before = -1  # the step, the last time
         self.model = _build_model(comm, config, data)
         if resumption and data:
             resumption.restore_weights(self.model)
@@ -97,20 +98,25 @@ class Worker:
         self.model.join(comm, store.identical)
         self.feed = Feed(comm, data, self.model, config.seed)
         self.progress = Progress(comm, self.feed.sampler, briefing.passes)
-        self.callbacks = Callbacks(comm, self.model, config, store.traits, data.train.length if data else None)
+        self.callbacks = Callbacks(
+            comm, self.model, config, store.traits, data.train.length if data else None
+        )
         self.tally = Tally(comm, self.model, store.identical, wants_loss=bool(self.callbacks.functions))
         self.passes = Passes(comm, self.model, self.exchange, config.seed, settings.overlap)
         self.updates = UpdatePlanner(config.dtype, store.traits, settings, self.tally, own_optimizer)
         self.log = StepLog(comm, self.model, store, has_weights=data is not None)
         self.newest_weights = NewestWeights(comm, self.model, has_weights=data is not None)
         loss_scale = self.updates.loss_scale
-        self.checkpointer = Checkpointer(comm, config, self.model, self.exchange, self.progress, loss_scale, self.callbacks)
+        self.checkpointer = Checkpointer(
+            comm, config, self.model, self.exchange, self.progress, loss_scale, self.callbacks
+        )
         if resumption:
             if data:
                 resumption.restore_store(self.model, store, self.exchange.buckets)
             resumption.restore_places(store, self.exchange.buckets)
             resumption.restore_progress(comm, self.progress, loss_scale)
-            resumption.restore_callbacks(self.model, self.callbacks)
+            if saved := resumption.callbacks(self.model):
+                self.callbacks.restore(saved)
         self.steering = Steering(comm, config, store.traits.in_step, briefing, self.progress.step)
 
     @property

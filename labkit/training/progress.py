@@ -8,7 +8,6 @@ from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
 from labkit.config.groups import DurationSettings
 from labkit.config.settings import Config
-from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler, Share
 from labkit.nn.own_optimizer import Groups
 from labkit.training.learning_rate import learning_rate

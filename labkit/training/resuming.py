@@ -7,13 +7,12 @@ import numpy as np
 
 from labkit.comm.comm import Comm
 from labkit.device import Array, beside
+from labkit.kvstore.plain_state import unflatten
 from labkit.kvstore.store import OwnState, Store
 from labkit.kvstore.update import MASTER
 from labkit.nn.model import Model
 from labkit.record.checkpoint import Checkpoint
 from labkit.training.buckets import Bucket
-from labkit.kvstore.plain_state import unflatten
-from labkit.training.callbacks import Callbacks
 from labkit.training.precision import LossScale
 from labkit.training.progress import Losses, Place, Progress
 
@@ -70,9 +69,9 @@ class Resumption:
         chosen = (self.same_layout and private.get(rank)) or common or private.get(0, [])
         return [unflatten(each["state"], self.checkpoint.under(f"{each['rank']}/")) for each in chosen]
 
-    def restore_callbacks(self, model: Model, callbacks: Callbacks) -> None:
-        if saved := self.checkpoint.info[0].get("callbacks"):
-            callbacks.restore(unflatten(saved, self.checkpoint.under("0/"), model.weights))
+    def callbacks(self, model: Model) -> dict[str, Any] | None:
+        """What they had saved, if there were any."""
+        return unflatten(self.checkpoint.info[0].get("callbacks"), self.checkpoint.under("0/"), model.weights)
 
     def restore_store(self, model: Model, store: Store, buckets: list[Bucket]) -> None:
         """Every worker calls it, after the store has begun."""

@@ -10,7 +10,7 @@ from labkit.device import Array
 from labkit.kvstore.plain_state import flatten, unflatten
 from labkit.kvstore.server import serve
 from labkit.nn.model import Blueprint
-from labkit.record.tensor_files import decode_tensors, encode_tensors, FileEntry
+from labkit.record.tensor_files import FileEntry, decode_tensors, encode_tensors
 
 
 def serve_training(comm: Comm, compressor: Compressor | None, blueprint: Blueprint | None) -> None:

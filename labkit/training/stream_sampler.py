@@ -52,7 +52,7 @@ class StreamSampler(Sampler):
 
     def _next_batch(self, size: int) -> list[Any]:
         """It is shorter at an epoch's end."""
-        samples = []
+        samples: list[Any] = []
         ends_epoch = False
         while len(samples) < size and not ends_epoch:
             sample, ends_epoch = self._waiting.popleft() if self._waiting else next(self._stream)

@@ -8,10 +8,10 @@ from labkit.config.groups import ExchangeSettings, UpdateSettings
 from labkit.kvstore.traits import Traits
 from labkit.kvstore.update import OwnSettings, Update
 from labkit.nn.own_optimizer import OwnOptimizer
-from labkit.training.tally import Tally
 from labkit.optimizer import OPTIMIZERS, Optimizer
 from labkit.training.precision import LossScale
 from labkit.training.progress import Step
+from labkit.training.tally import Tally
 
 
 class UpdatePlan(NamedTuple):
@@ -22,7 +22,9 @@ class UpdatePlan(NamedTuple):
 
 
 class UpdatePlanner:
-    def __init__(self, dtype: str, traits: Traits, exchange: ExchangeSettings, tally: Tally, own: OwnOptimizer | None):
+    def __init__(
+        self, dtype: str, traits: Traits, exchange: ExchangeSettings, tally: Tally, own: OwnOptimizer | None
+    ):
         self._tally = tally
         self._own = own
         self.loss_scale = LossScale(dtype)
@@ -45,7 +47,9 @@ class UpdatePlanner:
             optimizer = _optimizer(step.config, step.learning_rate, loss_scale.value)
         update = Update(optimizer, step.number, step.config.clip_norm, loss_scale.active, step.seen)
         correction = partial(self._tally.correction, step)
-        return UpdatePlan(loss_scale.value / samples, correction, update, must_be_finite=not loss_scale.can_shrink)
+        return UpdatePlan(
+            loss_scale.value / samples, correction, update, must_be_finite=not loss_scale.can_shrink
+        )
 
 
 def _optimizer(settings: UpdateSettings, rate: float, loss_scale: float) -> Optimizer:
