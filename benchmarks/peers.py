@@ -42,6 +42,7 @@ CONTESTS = [
     ("MLP step, dist_sync", MLP | {"kvstore": "dist_sync"}, "MXNet", 2),
     ("MLP step, dist_async", MLP | {"kvstore": "dist_async"}, "MXNet", 2),
     ("PyTorch CNN step", MLP | {"work": "cnn", "kvstore": "allreduce"}, "DDP", 1),
+    ("DistilGPT2 step", MLP | {"work": "language", "kvstore": "allreduce"}, "DDP", 1),
     ("ring at 1 Gbit/s", {"sizes": [64 * MiB]}, "the link", 0.9),
 ]
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import labkit
+from labkit.runtime.virtual import execution
 
 pytest.register_assert_rewrite("helpers")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -42,3 +43,20 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and strictness and (strictness == "all" or not item.get_closest_marker("gpu")):
         report.outcome, report.longrepr = "failed", f"skipped under LABKIT_NO_SKIPS: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(scope="module")
+def warm_simulator():
+    """A module's virtual runs share their processes, each of which takes seconds to import PyTorch."""
+    idle = []
+
+    class Reused(execution.SimulationProcess):
+        def close(self):
+            if self._process.poll() is None:
+                idle.append(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execution, "SimulationProcess", lambda: idle.pop() if idle else Reused())
+        yield
+    for process in idle:
+        super(Reused, process).close()

@@ -16,6 +16,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+@pytest.mark.timeout(400)  # one of them downloads a language model
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_as_one_script(page, tmp_path):
     if re.search(r"\btorch\b", "".join(examples(page))):

@@ -62,15 +62,3 @@ def test_false_and_none_still_turn_things_off():
     sgd = labkit.optimizer.create("sgd", momentum=False, wd=False, multi_precision=None)
     assert (sgd.momentum, sgd.wd, sgd.multi_precision) == (0, 0, False)
     assert labkit.nn.Dropout(False).rate == 0
-
-
-def test_a_modules_calls_at_launch_do_not_reach_the_ranks_more_than_once():
-    torch = pytest.importorskip("torch")
-    from labkit.pytorch.module import TorchBlueprint
-
-    module = torch.nn.Linear(3, 2)
-    module.calls = 0
-    module.register_forward_pre_hook(lambda self, _: setattr(self, "calls", self.calls + 1))
-    blueprint = TorchBlueprint(module)
-    blueprint.describe((3,), 2)
-    assert blueprint._module.calls == 1

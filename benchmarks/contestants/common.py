@@ -82,3 +82,28 @@ def torch_model(name):
     layers = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     layers += [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+LINES, TOKENS, LANGUAGE_WARM_UP, LANGUAGE_STEPS = 4, 64, 3, 15
+
+
+def language_model():
+    """All of it is trained, with its dropout."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+
+
+def language_optimizer(module):
+    import torch
+
+    return torch.optim.AdamW(module.parameters(), 1e-4, fused=True)
+
+
+def tokens():
+    """Of a small part of the vocabulary, so that there is something to learn."""
+    return np.random.default_rng(0).integers(1000, 1100, (2 * LINES * LANGUAGE_STEPS, TOKENS))
+
+
+def check_loss_fell(losses):
+    assert losses[-1] < 0.8 * losses[0], f"it learned too little: {losses}"

@@ -26,13 +26,31 @@ def train(job):
     settings = {"batch_size": common.BATCH, "lr": common.LR, "momentum": common.MOMENTUM}
     run = labkit.train(model=model, kvstore=job["kvstore"], steps=common.STEPS, **data, **settings)
     common.check_accuracy(run.accuracy)
-    timed = run.steps[run.steps.step >= common.WARM_UP].groupby("rank")
-    return (timed.end.max() - timed.start.min()).mean() / (common.STEPS - common.WARM_UP)
+    return seconds_a_step(run, common.WARM_UP)
+
+
+def fine_tune(job):
+    run = labkit.train(
+        model=common.language_model(),
+        dataset={"input_ids": common.tokens(), "labels": common.tokens()},
+        optimizer=common.language_optimizer,
+        kvstore=job["kvstore"],
+        batch_size=common.LINES,
+        steps=common.LANGUAGE_STEPS,
+        validation=0,
+    )
+    common.check_loss_fell(run.steps.loss.tolist())
+    return seconds_a_step(run, common.LANGUAGE_WARM_UP)
+
+
+def seconds_a_step(run, warm_up):
+    timed = run.steps[run.steps.step >= warm_up].groupby("rank")
+    return (timed.end.max() - timed.start.min()).mean() / (run.config.steps - warm_up)
 
 
 def main(job):
     if "sizes" not in job:
-        return [train(job)]
+        return [fine_tune(job) if job["work"] == "language" else train(job)]
     settings = {"workers": job["workers"], "servers": int(job["work"] == "pushpull")}
     settings["transport"] = job.get("transport", "auto")
     return labkit.spmd(lambda comm: [sums(comm, job, size) for size in job["sizes"]], **settings)[0]

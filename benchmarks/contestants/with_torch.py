@@ -1,10 +1,13 @@
-"""One rank of PyTorch over gloo: its allreduce, or DistributedDataParallel with fused SGD."""
+"""One rank of PyTorch over gloo: its allreduce, or DistributedDataParallel with a fused optimizer."""
+
+import time
 
 import common
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 
 def sums(nbytes):
@@ -15,7 +18,7 @@ def sums(nbytes):
 
 def train(name):
     module = common.torch_model(name)
-    model = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+    model = DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
     optimizer = torch.optim.SGD(model.parameters(), common.LR, common.MOMENTUM, fused=True)
 
     def step(x, y):
@@ -27,9 +30,28 @@ def train(name):
     return common.time_training(dist.get_rank(), dist.get_world_size(), step, predict)
 
 
+def fine_tune():
+    model = DistributedDataParallel(common.language_model(), gradient_as_bucket_view=True, static_graph=True)
+    optimizer = common.language_optimizer(model)
+    batches = torch.from_numpy(common.tokens()[dist.get_rank() :: dist.get_world_size()]).split(common.LINES)
+    losses, ends = [], []
+    for ids in batches:
+        optimizer.zero_grad()
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        ends.append(time.perf_counter())
+    common.check_loss_fell(losses)
+    return np.diff(ends)[common.LANGUAGE_WARM_UP - 1 :].mean()
+
+
 if __name__ == "__main__":
     job = common.job()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    common.report([*map(sums, job["sizes"])] if "sizes" in job else [train(job["work"])])
+    if "sizes" in job:
+        common.report([*map(sums, job["sizes"])])
+    else:
+        common.report([fine_tune() if job["work"] == "language" else train(job["work"])])
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from labkit.data.encoding import Encoding
 from labkit.data.lazy import LazyArray
 from labkit.data.samples import Samples
 from labkit.data.split import Split
@@ -91,7 +92,7 @@ class Dataset:
                 raise DataError(
                     f"{train.source}: every sample has the same label, so there is nothing to learn."
                 )
-        scaling = _scaling(train.x) if form.scale else _UNSCALED
+        scaling = _scaling(train.x, train.encoding) if form.scale else _UNSCALED
         training = Arrays(train.x, labels[: len(train)], form.dtype, scaling.shift, scaling.scale)
         held_out = Arrays(validation.x, labels[len(train) :], form.dtype, scaling.shift, scaling.scale)
         return cls(
@@ -187,7 +188,7 @@ class _Scaling(NamedTuple):
 _UNSCALED = _Scaling("none", np.float32(0), np.float32(1))
 
 
-def _scaling(x: Array) -> _Scaling:
+def _scaling(x: Array, encoding: dict[str, Any] | None) -> _Scaling:
     """Bytes go to 0..1. Other features stay as they are if they are modest, else they are standardised."""
     zero, one = np.float32(0), np.float32(1)
     if isinstance(x, LazyArray):
@@ -199,4 +200,7 @@ def _scaling(x: Array) -> _Scaling:
     axis = 0 if x.ndim == 2 else None  # a table's columns have units of their own; an image's pixels do not
     mean = x.mean(axis, dtype="float64").astype("float32")
     spread = x.std(axis, dtype="float64").astype("float32")
+    if encoding:  # a rare category's 1 would become a very large number
+        is_one_hot = Encoding.from_json(encoding).is_one_hot()
+        mean[is_one_hot], spread[is_one_hot] = 0, 1
     return _Scaling("standardised", mean, one / np.where(spread > 0, spread, one))

@@ -52,6 +52,10 @@ class Encoding:
     has_header: bool
     decimal_mark: str | None
 
+    def is_one_hot(self) -> list[bool]:
+        """For each feature."""
+        return [rule.kind == "text" for rule in self.columns if rule.is_feature for _ in range(rule.width)]
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

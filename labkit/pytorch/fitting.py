@@ -97,6 +97,11 @@ def _fit_data(work: Work, config: Config, data: Dataset, size: int) -> Fit:
             "what the loss gets. Give forward=lambda module, batch: ..., which returns the loss.",
         )
 
+    if data.scaling != "none" and takes_ids(Objective(work, Recipe(calls[0])), batch.whole()):
+        data = data.unscaled()
+        data.notes.append("The module takes features as whole numbers, so scale_features was not applied.")
+        return _fit_data(work, config, data, size)
+
     misfits = []
     for call, casts_batch in itertools.product(calls, (False, True)):
         try:
@@ -104,12 +109,6 @@ def _fit_data(work: Work, config: Config, data: Dataset, size: int) -> Fit:
         except _Misfit as misfit:
             misfits.append(misfit)
             continue
-        if data.scaling != "none" and takes_ids(Objective(work, recipes[0]), batch.whole()):
-            data = data.unscaled()
-            data.notes.append(
-                "The module takes features as whole numbers, so scale_features was not applied."
-            )
-            return _fit_data(work, config, data, size)
         return Fit(data, batch, recipes)
     furthest = max(misfits, key=lambda misfit: misfit.rank)
     is_usual = not isinstance(data.train, Arrays) or data.train.dtype.startswith("float")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -50,19 +51,22 @@ def _memory_of(value: Any) -> set[int]:
 def takes_ids(objective: Objective, batch: tuple[torch.Tensor, torch.Tensor]) -> bool:
     """Whether the module turns any of its features into whole numbers, which scaling would spoil."""
     features, _ = batch
-    with _Watcher() as watcher:
+    with _Watcher() as watcher, suppress(Exception):  # scaled ids may well be out of range
         objective(batch)
     return bool(watcher.made_whole & _memory_of(features))
 
 
-def with_habits(recipe: Recipe, objective: Objective, trained: Parameters, batch: Any) -> Recipe:
+def with_habits(
+    recipe: Recipe, objective: Objective, trained: Parameters, batch: Callable[[], Any]
+) -> Recipe:
     """It looks at what is done, and not at values: a clamp may have nothing to clamp yet."""
     kept = {name: parameter.data for name, parameter in trained.items()}
     watcher = _Watcher()
 
     def run() -> None:
-        with watcher:
-            loss = objective(batch).loss
+        with watcher, suppress(Exception):  # some operations cannot be watched
+            objective(batch())
+        loss = objective(batch()).loss
         if loss.requires_grad:
             loss.backward()
 

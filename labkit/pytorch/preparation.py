@@ -53,7 +53,7 @@ def prepare(config: Config, traits: Traits, by_pytorch: bool, only_converted: bo
     if isinstance(optimizer, str):
         optimizer = Named(optimizer, config.momentum, config.wd) if by_pytorch else None
     users = Work(config.model, config.loss, config.forward, optimizer, config.callbacks)
-    with states_kept(), uncompiled(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+    with states_kept(), uncompiled(), torch.enable_grad():
         return _try_out(users, config, traits, only_converted)
 
 
@@ -61,16 +61,18 @@ def _try_out(users: Work, config: Config, traits: Traits, only_converted: bool) 
     work = users.copy()
     work.start_training()
     on_sum = _take_hooks_that_need_sum(work)
-    found = fit(work, config, only_converted)
+    with warnings.catch_warnings(action="ignore"):  # most are about ways of feeding it that are then dropped
+        found = fit(work, config, only_converted)
     batch = found.batch
     optimizer = _optimizer_of(work)
     trained = _trained(work, optimizer)
 
-    splitting = _best_splitting(work, found)
+    with warnings.catch_warnings(action="ignore"):
+        splitting = _best_splitting(work, found)
     recipe = replace(splitting.recipe, hooks_need_sum=tuple(name for name in on_sum if name in trained))
     objective = Objective(work, recipe)
     data = _with_classes(found.data, objective, batch, config.dataset)
-    recipe = _finished(with_habits(recipe, objective, trained, batch.whole()), config, data)
+    recipe = _finished(with_habits(recipe, objective, trained, batch.whole), config, data)
     is_whole = optimizer is not None and not is_elementwise(optimizer, recipe)
     dtype = "float16" if config.dtype == "float16" else dtype_name(flat_dtype(trained))
     check_exact(config, traits, work, recipe, optimizer, is_whole, trained)

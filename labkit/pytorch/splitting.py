@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,6 @@ from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.tensors import as_real
 from labkit.pytorch.terms import OF_LABELS, counts_of
 from labkit.pytorch.work import Work
-
-_ROUNDING = 1e-3  # of a gradient's norm
-_HALF_ROUNDING = 0.1
 
 
 class Pass(NamedTuple):
@@ -62,18 +60,21 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
         if not (is_steady and whole.gradient.isfinite().all() and whole.gradient.any()):
             return Splitting(_likeliest(recipe, whole, parts, batch.size), is_checked=False)
 
-        rounding = (
-            _HALF_ROUNDING if any(p.dtype.itemsize < 4 for p in work.module.parameters()) else _ROUNDING
-        )
-        ways = [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]
-        if ways:
-            return Splitting(_counted_by(recipe, ways, whole, batch.size))
-        if _adds_up(whole, parts, [1, 1], rounding):
-            return Splitting(replace(recipe, loss_is="sum"))
-        joined = _with_outputs_joined(work, objective, batch)
-        if joined and _adds_up(whole, [joined], [1], rounding):
-            return Splitting(replace(recipe, loss_is="of whole batch"))
+        joined = cache(lambda: _with_outputs_joined(work, objective, batch))
+        for rounding in _roundings(work.module):
+            if ways := [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]:
+                return Splitting(_counted_by(recipe, ways, whole, batch.size))
+            if _adds_up(whole, parts, [1, 1], rounding):
+                return Splitting(replace(recipe, loss_is="sum"))
+            if (of_joined := joined()) and _adds_up(whole, [of_joined], [1], rounding):
+                return Splitting(replace(recipe, loss_is="of whole batch"))
         return Splitting(replace(recipe, loss_is="of one pass"))
+
+
+def _roundings(module: torch.nn.Module) -> tuple[float, ...]:
+    """An explanation that fits closely is preferred. A deep module may round so much that none does."""
+    has_halves = any(parameter.dtype.itemsize < 4 for parameter in module.parameters())
+    return (0.01, 0.1) if has_halves else (3e-6, 5e-5, 1e-3)
 
 
 def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: int) -> Pass:
@@ -101,6 +102,7 @@ def _shares(parts: list[Pass], way: str) -> list[float]:
 
 
 def _adds_up(whole: Pass, parts: list[Pass], weights: list[float], rounding: float) -> bool:
+    """`rounding` is the error allowed, as a share of the gradients' norms."""
     weighed = [weight * part.gradient for weight, part in zip(weights, parts, strict=True) if weight]
     error = (sum(weighed) - whole.gradient).norm()
     return bool(error <= rounding * sum(gradient.norm() for gradient in weighed))

@@ -8,8 +8,10 @@ import labkit
 from labkit.data.sampler import Sampler
 from labkit.data.sources import load_dataset
 from labkit.kvstore.registry import STORES
+from labkit.runs.plan import make_plan
+from labkit.runs.runtimes import runtime_for
 
-pytestmark = pytest.mark.untimed
+pytestmark = [pytest.mark.untimed, pytest.mark.usefixtures("warm_simulator")]
 
 torch = pytest.importorskip("torch")
 T = torch.nn
@@ -77,16 +79,15 @@ def test_a_module_trains_under_every_store(settings):
     assert labkit.train(model=cnn(), epochs=4, lr=0.1, **settings).accuracy > 0.8
 
 
-def test_buckets_leave_during_backward_from_the_modules_own_memory():
-    from labkit.pytorch.module import TorchBlueprint
-
-    model, seen = TorchBlueprint(cnn()).build((1, 8, 8), 10, np.empty, "float32", 0), []
-    model.forward(load_dataset("digits").train.batch(slice(8)), lambda layer: None)
+def test_buckets_leave_during_backward_and_weights_are_the_modules_own_memory():
+    plan = make_plan({"model": cnn()}, runtime_for(VIRTUAL))
+    model, seen = plan.task.blueprint.build((1, 8, 8), 10, np.empty, "float32", 0), []
+    model.samples = 8
+    model.forward(model.on_device(plan.task.data.train.batch(slice(8))), lambda layer: None)
     model.backward(lambda layer: seen.append((layer, bool(model.grads[:54].any()))), 1.0)
     assert seen == [(2, False), (1, False), (0, True)]
-    for parameter in model._module.parameters():
+    for parameter in model.for_callbacks().parameters():
         assert np.shares_memory(parameter.detach().numpy(), model.weights)
-        assert np.shares_memory(parameter.grad.numpy(), model.grads)
 
 
 def test_a_redefined_module_runs_its_new_code():

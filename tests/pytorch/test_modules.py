@@ -1,0 +1,343 @@
+"""What ordinary modules and losses do, each against the plain loop. `test_differential` has many more."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import labkit
+
+torch = pytest.importorskip("torch")
+from plain_pytorch import PAIRS, X, Y, assert_same, batches, check, made, mlp, plainly, train  # noqa: E402
+from torch import nn, optim  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+
+pytestmark = [pytest.mark.untimed, pytest.mark.usefixtures("warm_simulator")]
+
+
+class Transposed(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        self.register_buffer("basis", torch.randn(8, 5).T)
+        self.register_buffer("spread", torch.tensor([0.5]).expand(8))
+
+    def forward(self, x):
+        return super().forward(x @ self.basis * self.spread)
+
+
+def test_buffers_of_any_layout_are_saved_and_resumed():
+    begun = train(made(Transposed), steps=2)
+    rest = train(made(Transposed, seed=9), resume=begun.path, workers=2)
+    assert_same(labkit.load(rest.path), plainly(made(Transposed), batches(PAIRS, 14), 5))
+
+
+def test_frozen_parts_are_not_sent_have_no_state_and_are_resumed():
+    def make():
+        return mlp(nn.Linear(7, 7).requires_grad_(False))
+
+    def all_but_first(module):
+        return optim.Adam([*module[1].parameters(), *module[3].parameters()], 0.01)
+
+    begun = train(made(make), optimizer=all_but_first, steps=2)
+    assert set(begun.spans.query("phase == 'allreduce' and key != ''").bytes) == {4 * 24}
+    assert set(begun.metrics.query("name == 'optimizer_bytes'").value) == {2 * 4 * 24}
+    rest = train(made(make, seed=9), optimizer=all_but_first, resume=begun.path)
+    assert_same(rest, plainly(made(make), batches(PAIRS, 14), 5, optimizer=all_but_first))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, outputs, labels):
+        return F.cross_entropy(outputs * self.scale, labels).sqrt()
+
+
+def test_a_losss_own_parameters_are_trained(runtime):
+    loss = Scaled()
+    run = train(made(mlp), loss=loss, **{"cluster": None, "workers": 2} | runtime)
+
+    def both(module):
+        return optim.SGD([*module.parameters(), loss.scale], 0.1, momentum=0.9)
+
+    assert loss.scale.item() == pytest.approx(0.7)
+    assert_same(run, plainly(made(mlp), batches(PAIRS, 14), 5, loss, optimizer=both))
+    assert run.weights["loss:scale"] == pytest.approx(loss.scale.item(), abs=1e-5)
+
+
+def test_a_loss_may_read_the_module_that_it_closes_over():
+    def with_decay(module):
+        return lambda out, y: F.cross_entropy(out, y) + 0.3 * module[0].weight.square().mean()
+
+    ours, theirs = made(mlp), made(mlp)
+    run = train(ours, loss=with_decay(ours))
+    assert_same(run, plainly(theirs, batches(PAIRS, 14), 5, with_decay(theirs)))
+
+
+def test_a_loss_that_couples_samples_inside_forward_is_refused_until_it_gives_a_count():
+    def contrast(module, batch):
+        z = module(batch[0])
+        return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+    with pytest.raises(labkit.ConfigError, match=r"not a mean over its samples.*\(loss, count\)"):
+        train(made(mlp), forward=contrast)
+    check(mlp, forward=contrast, workers=1)
+    assert train(made(mlp), forward=lambda m, b: (contrast(m, b), len(b[0]))).status == "finished"
+
+
+def test_a_summed_loss_is_divided_only_for_an_optimizer_by_name():
+    summed = nn.CrossEntropyLoss(reduction="sum")
+    check(mlp, loss=summed, optimizer=lambda module: optim.SGD(module.parameters(), 0.01), accumulate=2)
+    with pytest.warns(UserWarning, match="summed loss is divided"):
+        assert_same(train(made(mlp), loss=summed), plainly(made(mlp), batches(PAIRS, 14), 5))
+
+
+def test_a_random_summed_loss_is_known_for_a_sum():
+    def noisy(module, batch):
+        return (module(batch[0]) + 0.001 * torch.randn(3) - 2).square().sum()
+
+    with pytest.warns(UserWarning, match="taken to be a sum"):
+        check(mlp, forward=noisy, optimizer=lambda m: optim.SGD(m.parameters(), 0.001), tolerance=0.01)
+
+
+@pytest.mark.parametrize("name", ["sgd", "nag", "adam", "adamw"])
+def test_an_optimizer_by_name_is_pytorchs(name):
+    def optimizer(module):
+        if name in ("sgd", "nag"):
+            own = optim.SGD(module.parameters(), 0.1, momentum=0.9, weight_decay=0.1, nesterov=name == "nag")
+        else:
+            own = (optim.Adam if name == "adam" else optim.AdamW)(module.parameters(), 0.1, weight_decay=0.1)
+        return own, optim.lr_scheduler.MultiStepLR(own, [3], 0.1)
+
+    def make():
+        module = mlp()
+        module.register_parameter("unused", nn.Parameter(torch.ones(2)))
+        return module
+
+    run = train(made(make), optimizer=name, wd=0.1, lr_epochs=[1], kvstore="dist_sync", servers=2)
+    assert_same(run, plainly(made(make), batches(PAIRS, 14), 5, optimizer=optimizer))
+
+
+class Bounded(nn.Linear):
+    def __init__(self, how):
+        super().__init__(5, 3)
+        self.how = how
+
+    def forward(self, x):
+        if self.how == "rebinding":
+            self.weight.data = self.weight.data.clamp(-0.2, 0.2)
+        else:
+            self.weight.data.clamp_(-0.46, 0.46)  # which has nothing to clamp at first
+        return super().forward(x)
+
+
+IDS = np.random.default_rng(1).integers(0, 40, (30, 2))
+ID_PAIRS = list(zip(torch.from_numpy(IDS), torch.from_numpy(Y), strict=True))
+
+
+def embedding(**options):
+    return nn.Sequential(nn.Embedding(40, 3, **options), nn.Flatten(), nn.Linear(6, 3))
+
+
+@pytest.mark.parametrize("how", ["rebinding", "in place"])
+def test_a_module_may_write_to_its_weights_where_there_is_no_server(how):
+    check(lambda: Bounded(how), validation=(X, Y))
+    with pytest.raises(labkit.ConfigError, match="writes to the weight weight"):
+        train(Bounded(how), kvstore="dist_sync")
+
+
+def test_the_rows_that_any_worker_renormalises_change_on_all(runtime):
+    settings = {"cluster": None, "workers": 2} | runtime
+    check(lambda: embedding(max_norm=0.8), ID_PAIRS, (IDS, Y), kvstore="zero", **settings)
+
+
+def test_a_write_that_begins_later_is_an_error():
+    class Late(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if x.shape[0] == 1:
+                self.weight.data = self.weight.data / 2
+            return super().forward(x)
+
+    with pytest.raises(labkit.RunError, match="changed the weight weight"):
+        train(Late(5, 3))
+
+
+def test_sparse_gradients():
+    def sparse_adam(module):
+        return optim.SparseAdam(module[0].parameters(), 0.05)
+
+    check(lambda: embedding(sparse=True), ID_PAIRS, (IDS, Y), optimizer=sparse_adam, kvstore="dist_sync")
+
+
+@pytest.mark.parametrize("kvstore", ["allreduce", "dist_sync"])
+def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch(runtime, kvstore):
+    def make():
+        return mlp(nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 7), nn.BatchNorm1d(7, momentum=None)).double()
+
+    samples = [(x.double(), y) for x, y in PAIRS]
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]).double())
+    module = nn.SyncBatchNorm.convert_sync_batchnorm(made(make))
+    settings = {"cluster": None, "workers": 2} | runtime | ({"workers": 3} if runtime else {})
+    run = train(module, loss=loss, kvstore=kvstore, **settings)
+    assert_same(run, plainly(made(make), batches(samples, 14), 5, loss), 1e-8)
+
+
+def test_sync_batch_norm_is_refused_where_workers_do_not_wait():
+    with pytest.raises(labkit.ConfigError, match="SyncBatchNorm"):
+        train(mlp(nn.SyncBatchNorm(7)), kvstore="dist_async")
+
+
+def test_batch_norm_survives_a_worker_with_one_sample():
+    run = train(mlp(nn.BatchNorm1d(7)), workers=2)
+    assert 1 in set(run.steps.samples)
+    assert all(np.isfinite(values).all() for values in run.weights.values())
+
+
+def test_a_module_in_eval_mode_stays_so_and_the_run_says_it():
+    with pytest.warns(UserWarning, match="eval mode"):
+        run = check(lambda: mlp(nn.Dropout()).eval())
+    assert "eval mode" in labkit.load(run.path).notes[0]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.03)])
+def test_a_module_keeps_its_type(dtype, tolerance):
+    def make():
+        return mlp(nn.BatchNorm1d(7).eval()).to(dtype)
+
+    x = X.astype("float64") + 1e-9
+    begun = train(made(make), (x, Y), steps=2)
+    run = labkit.load(train(made(make), (x, Y), resume=begun.path).path)
+    samples = list(zip(torch.from_numpy(x).to(dtype), torch.from_numpy(Y), strict=True))
+    assert_same(run, plainly(made(make), batches(samples, 14), 5), tolerance)
+    np.testing.assert_equal(run.weights, train(made(make), (x, Y)).weights)
+
+
+class Complex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+
+    def forward(self, x):
+        return (torch.fft.rfft(x) * self.filter).real
+
+
+def test_complex_parameters():
+    check(Complex, optimizer=lambda module: optim.Adam(module.parameters(), 0.1), kvstore="zero")
+
+
+def test_bfloat16_is_autocast():
+    def in_autocast(module, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(module(batch[0]), batch[1])
+
+    run = train(made(mlp), dtype="bfloat16", workers=1)
+    plain = plainly(made(mlp), batches(PAIRS, 14), 5, forward=in_autocast)
+    assert_same(run, plain, 1e-6)
+    assert abs(plain.losses[0] - plainly(made(mlp), batches(PAIRS, 14), 1).losses[0]) > 1e-5
+    assert run.what_if(workers=4).throughput > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_the_old_weight_norm():
+    check(lambda: mlp(nn.utils.weight_norm(nn.Linear(7, 7))))
+
+
+def test_a_compiled_module():
+    def make():
+        return torch.compile(mlp(), backend="aot_eager")  # the default backend needs a C++ compiler
+
+    check(make, loss=nn.CrossEntropyLoss(ignore_index=2), global_batch_size=30)
+
+
+def test_a_lazy_module_starts_the_same_on_every_worker():
+    module = nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(3))
+    assert train(module).weights["0.weight"].shape == (4, 5)
+    assert module[0].has_uninitialized_params()
+
+
+def test_several_outputs_reach_the_loss():
+    class Both(nn.Linear):
+        def forward(self, x):
+            return {"scores": super().forward(x), "size": x @ self.weight[0]}
+
+    def loss(out, y):
+        return F.cross_entropy(out["scores"], y) + out["size"].square().mean()
+
+    assert 0 <= check(lambda: Both(5, 3), loss=loss, validation=(X, Y)).accuracy <= 1
+
+
+def test_a_launch_leaves_the_users_module_class_and_random_state_alone():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return F.dropout(super().forward(x), 0.1)
+
+    module, method = Counting(5, 3), Counting.forward
+    module.calls = 0
+    state = torch.get_rng_state()
+    run = train(module, callbacks=[lambda state: state.log("calls", state.model.calls)], steps=2)
+    assert run.metrics.query("name == 'calls'").value.tolist() == [1, 2]
+    assert (module.calls, Counting.forward) == (0, method)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def lbfgs(module):
+    return optim.LBFGS(module.parameters())
+
+
+def on_plateau(module):
+    own = optim.SGD(module.parameters())
+    return own, optim.lr_scheduler.ReduceLROnPlateau(own)
+
+
+def sharing_memory():
+    module = mlp(nn.Linear(7, 7), nn.Linear(7, 7))
+    module[2].weight.data = module[1].weight.data
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (mlp, {"optimizer": lbfgs}, "LBFGS.*closure"),
+        (mlp, {"optimizer": on_plateau}, "ReduceLROnPlateau.*callback"),
+        (mlp, {"optimizer": optim.SGD([torch.ones(1)])}, "a function that makes one"),
+        (mlp, {"optimizer": lambda module: optim.SGD([torch.ones(1)])}, "no parameter of the module"),
+        (mlp, {"optimizer": lambda module: None}, "should return an optimizer"),
+        (mlp, {"optimizer": optim.Adam, "wd": 0.1}, "wd is for labkit's"),
+        (mlp, {"optimizer": optim.Adam, "dtype": "float16"}, "bfloat16"),
+        (mlp, {"loss": nn.BCEWithLogitsLoss()}, "loss: it fails"),
+        (mlp, {"loss": F.nll_loss, "forward": print}, "not both"),
+        (mlp, {"forward": lambda module, batch: None}, "should be a tensor"),
+        (mlp, {"callbacks": [lambda step, loss: None]}, "one argument"),
+        (sharing_memory, {}, "1.weight and 2.weight share memory"),
+        (lambda: nn.DataParallel(mlp()), {}, r"its \.module"),
+        (lambda: "mlp", {"dtype": "bfloat16"}, "for a PyTorch model"),
+        (lambda: "mlp", {"optimizer": optim.Adam}, "unless the model is PyTorch's"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(make, settings, message):
+    with pytest.raises(labkit.ConfigError, match=message):
+        train(make(), **settings)
+
+
+def test_a_package_that_pip_put_in_the_working_folder_is_not_sent_as_code(tmp_path):
+    files = {
+        "guarded.py": "from threading import Lock\nlock = Lock()\none = lambda comm: 1 - lock.locked()",
+        "guarded-2.dist-info/RECORD": "guarded.py,,\n",
+    }
+    for name, text in files.items():
+        (tmp_path / "vendor" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "vendor" / name).write_text(text)
+    script = "import labkit, guarded; print(labkit.spmd(guarded.one, cluster=labkit.VirtualCluster()))"
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "vendor")}
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables).strip()
+        == b"[1, 1]"
+    )
