@@ -84,7 +84,7 @@ def torch_model(name):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10))
 
 
-LINES, TOKENS, LANGUAGE_WARM_UP, LANGUAGE_STEPS = 4, 64, 3, 15
+LINES, TOKENS, LANGUAGE_WARM_UP, LANGUAGE_STEPS = 4, 32, 3, 13
 
 
 def language_model():

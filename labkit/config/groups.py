@@ -3,11 +3,9 @@
 Names that a higher floor defines (stores, models, optimizers) are checked when the run is planned.
 """
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import TypeAdapter, field_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from labkit.config.about import About, Group
 from labkit.config.fault import Fault
@@ -35,7 +33,7 @@ class ModelSettings(Group):
         About("In place of `loss`: a function of the module and a batch, which gives the loss", flag=False),
     ] = None
     callbacks: Annotated[
-        tuple[SkipJsonSchema[Callable[..., Any]], ...],
+        tuple[Any, ...],
         About("[Functions](pytorch.md#callbacks) to call after each step", flag=False),
     ] = ()
     dtype: Annotated[

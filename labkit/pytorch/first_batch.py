@@ -20,7 +20,9 @@ _LABELS_READ = 1024  # of a dataset that has to be read sample by sample
 class FirstBatch:
     """It has the samples with the lowest and the highest label, which are the likeliest to fail."""
 
-    def __init__(self, split: Split, size: int, reads_labels: bool):
+    def __init__(self, split: Split, size: int, reads_labels: bool, few: int):
+        """`few` is how many of its samples suffice for what has nothing to do with its parts."""
+        self._few = few
         self._collate: Callable[[list[Any]], Any]
         if isinstance(split, Stream):
             self._samples, self._collate = split.first(size), split.collate
@@ -39,6 +41,9 @@ class FirstBatch:
     def whole(self) -> Any:
         """Each call collates anew, as a module may change its batch."""
         return self._batch_of(self._samples)
+
+    def few(self) -> Any:
+        return self._batch_of(self._samples[: self._few])
 
     def parts(self) -> list[Any]:
         first, _ = self.part_sizes

@@ -32,6 +32,13 @@ class Fit(NamedTuple):
     recipes: list[Recipe]  # all that work with this data and one call; they differ in the targets' shape
 
 
+class _Size(NamedTuple):
+    """As in `FirstBatch`."""
+
+    whole: int
+    few: int
+
+
 class _Misfit(Exception):
     """Its cause is the user's error. Of several, the one to report is that with the highest `rank`."""
 
@@ -42,9 +49,8 @@ class _Misfit(Exception):
 
 def fit(work: Work, config: Config, only_converted: bool) -> Fit:
     misfits: list[_Misfit] = []
-    for size in dict.fromkeys(
-        [_first_batch_size(work, config), config.batch_size]
-    ):  # some take only one size
+    local = _Size(config.batch_size, config.batch_size)  # for a module that takes only that size
+    for size in dict.fromkeys([_first_batch_size(work, config), local]):
         for make_data in ways_to_feed(config, _floats_for(work), only_converted):
             try:
                 return _fit_data(work, config, _made(make_data, misfits), size)
@@ -70,11 +76,12 @@ def _made(make_data: Any, misfits: list[_Misfit]) -> Dataset:
         raise _Misfit("data", f"dataset: its samples cannot be read and collated: {error!r}") from error
 
 
-def _first_batch_size(work: Work, config: Config) -> int:
+def _first_batch_size(work: Work, config: Config) -> _Size:
     made = (each for each in work.module.parameters() if not torch.nn.parameter.is_lazy(each))
     if sum(parameter.numel() for parameter in made) > _LARGE:
-        return _FEWEST
-    return min(max(2 * config.batch_size, _FEWEST), _MOST)
+        return _Size(_FEWEST, few=2)
+    size = min(max(2 * config.batch_size, _FEWEST), _MOST)
+    return _Size(size, few=size)
 
 
 def _floats_for(work: Work) -> str:
@@ -82,22 +89,26 @@ def _floats_for(work: Work) -> str:
     return "float64" if first.dtype in (torch.float64, torch.complex128) else "float32"
 
 
-def _fit_data(work: Work, config: Config, data: Dataset, size: int) -> Fit:
+def _fit_data(work: Work, config: Config, data: Dataset, size: _Size) -> Fit:
     reads_labels = work.forward is None and config.collate is None
     try:
-        batch = FirstBatch(data.train, size, reads_labels)
-        held_out = None if data.validation is None else FirstBatch(data.validation, size, reads_labels)
+        batch = FirstBatch(data.train, size.whole, reads_labels, size.few)
+        held_out = (
+            None
+            if data.validation is None
+            else FirstBatch(data.validation, size.whole, reads_labels, size.few)
+        )
     except Exception as error:
         raise _Misfit("data", f"dataset: its samples cannot be read and collated: {error!r}") from error
-    calls = calls_for(batch.whole(), work)
+    calls = calls_for(batch.few(), work)
     if not calls:
         raise _Misfit(
             "data",
-            f"dataset: in {_described(batch.whole())} it is not clear what the module gets and "
+            f"dataset: in {_described(batch.few())} it is not clear what the module gets and "
             "what the loss gets. Give forward=lambda module, batch: ..., which returns the loss.",
         )
 
-    if data.scaling != "none" and takes_ids(Objective(work, Recipe(calls[0])), batch.whole()):
+    if data.scaling != "none" and takes_ids(Objective(work, Recipe(calls[0])), batch.few()):
         data = data.unscaled()
         data.notes.append("The module takes features as whole numbers, so scale_features was not applied.")
         return _fit_data(work, config, data, size)
@@ -140,9 +151,9 @@ def _with_each_shape_of_targets(work: Work, recipe: Recipe, data: Dataset, batch
         return [recipe]
     try:
         with with_too_few_samples(work.module, batch.size):
-            outputs, targets = Objective(work, recipe).outputs(batch.whole())
+            outputs, targets = Objective(work, recipe).outputs(batch.few())
     except Exception as error:
-        samples = f"a batch of samples of shape {data.shape}" if data.shape else _described(batch.whole())
+        samples = f"a batch of samples of shape {data.shape}" if data.shape else _described(batch.few())
         raise _Misfit("module", f"model: it fails on {samples}: {error}") from error
     are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
     if not are_tensors or outputs.shape == targets.shape or outputs.numel() != targets.numel():
@@ -155,13 +166,13 @@ def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out:
     objective = Objective(work, recipe)
     try:
         with with_too_few_samples(work.module, batch.size):
-            loss = objective(batch.whole()).loss
+            loss = objective(batch.few()).loss
         if loss.requires_grad:
             loss.backward()
     except Exception as error:
         what = "forward" if work.forward else "loss"
         classes = f", and there are {len(data.classes)} classes" if data.classes else ""
-        message = f"{what}: it fails on {_described(batch.whole())}{classes}: {error}"
+        message = f"{what}: it fails on {_described(batch.few())}{classes}: {error}"
         raise _Misfit("loss", message) from error
     finally:
         for parameter in work.parameters().values():
@@ -169,7 +180,7 @@ def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out:
     try:
         with evaluating(work.module), torch.no_grad():
             if held_out:
-                objective(held_out.whole())
+                objective(held_out.few())
     except Exception as error:
         message = (
             f"validation: in eval mode there is no loss for its samples ({error}). validation=0 has none."

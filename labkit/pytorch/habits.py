@@ -16,6 +16,7 @@ from labkit.pytorch.objective import Objective
 from labkit.pytorch.parameters import flat_dtype
 from labkit.pytorch.randomness import drawn_by
 from labkit.pytorch.recipe import Recipe
+from labkit.pytorch.work import Work
 
 Parameters = dict[str, torch.nn.Parameter]
 
@@ -57,27 +58,34 @@ def takes_ids(objective: Objective, batch: tuple[torch.Tensor, torch.Tensor]) ->
 
 
 def with_habits(
-    recipe: Recipe, objective: Objective, trained: Parameters, batch: Callable[[], Any]
+    recipe: Recipe, objective: Objective, work: Work, trained: Parameters, batch: Callable[[], Any]
 ) -> Recipe:
     """It looks at what is done, and not at values: a clamp may have nothing to clamp yet."""
-    kept = {name: parameter.data for name, parameter in trained.items()}
+    before = {name: tensor.detach() for name, tensor in work.state().items()}  # so their memory stays theirs
     watcher = _Watcher()
 
     def run() -> None:
-        with watcher, suppress(Exception):  # some operations cannot be watched
-            objective(batch())
-        loss = objective(batch()).loss
+        try:
+            with watcher:
+                loss = objective(batch()).loss
+        except Exception:  # some operations cannot be watched
+            loss = objective(batch()).loss
         if loss.requires_grad:
             loss.backward()
 
     drawn = drawn_by(run)
     changed = [
         name
-        for name, parameter in trained.items()
-        if parameter.data_ptr() != kept[name].data_ptr() or watcher.written & _memory_of(parameter)
+        for name, tensor in work.state().items()
+        if _memory_of(tensor) != _memory_of(before.get(name)) or watcher.written & _memory_of(tensor)
     ]
-    sparse = [name for name, each in trained.items() if each.grad is not None and each.grad.is_sparse]
-    return replace(recipe, changes_weights=tuple(changed), sparse=tuple(sparse), generators=frozenset(drawn))
+    return replace(
+        recipe,
+        changes_weights=tuple(name for name in changed if name in trained),
+        changes_buffers=tuple(name for name in changed if name not in trained),
+        sparse=tuple(name for name, each in trained.items() if each.grad is not None and each.grad.is_sparse),
+        generators=frozenset(drawn),
+    )
 
 
 def must_hold_back(

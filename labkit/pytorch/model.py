@@ -23,7 +23,7 @@ from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.scoring import with_any_accuracy
 from labkit.pytorch.state import ModuleState
 from labkit.pytorch.tensors import as_tensor, to_device
-from labkit.pytorch.terms import IN_GRAPH, terms_in
+from labkit.pytorch.terms import is_in_graph, terms_in
 from labkit.pytorch.together import Together
 from labkit.pytorch.work import Work
 
@@ -54,10 +54,10 @@ class TorchModel(Model):
         self._flat = FlatParameters(self._trained, self._flat_weights)
         self._flat.from_module()
         self._gradients = GradientCollector(self._trained, layers, as_tensor(self.grads), recipe.holds_back)
-        self._state = ModuleState(work, self._trained)
+        self._state = ModuleState(work, self._trained, recipe.changes_buffers)
         self._together: Together | None = None
         self._aside = Aside(on_greenlet=False)
-        self._shares_changes = self._gathers = False
+        self._is_split = self._shares_changes = self._gathers = False
         self._is_lent = False
         self._lent = ExitStack()  # to callbacks
 
@@ -71,7 +71,8 @@ class TorchModel(Model):
 
     def join(self, comm: Any, identical: bool) -> None:
         recipe, module = self._recipe, self._work.module
-        if identical and comm.size > 1 and recipe.loss_is == "of one pass":
+        self._is_split = recipe.accumulates or (identical and comm.size > 1)
+        if self._is_split and recipe.loss_is == "of one pass":
             raise ValueError("the loss is no mean over samples or tokens, so only one worker can train on it")
         self._shares_changes = identical and bool(recipe.changes_weights)
         self._gathers = identical and recipe.loss_is == "of whole batch"
@@ -97,7 +98,7 @@ class TorchModel(Model):
         if self._flat.versions() != versions:
             self._check_unchanged(versions)
         self._loss = outcome.loss
-        self._weight, self.terms = self._weigh(outcome, batch)
+        self._weight, self.terms = self._weigh(outcome, batch, self._is_split)
         return self._weight * outcome.loss.item() if self._weight else 0.0
 
     def backward(self, ready: Hook, scale: float) -> None:
@@ -112,10 +113,10 @@ class TorchModel(Model):
     def score(self, batch: Any, top_k: int) -> Score:
         self._flat.to_module()
         before = self._flat_weights.clone() if self._recipe.changes_weights else None
-        needs_graph = not self._recipe.counted_by.keys().isdisjoint(IN_GRAPH)
+        needs_graph = any(map(is_in_graph, self._recipe.counted_by))
         with evaluating(self._work.module), torch.set_grad_enabled(needs_graph):
             outcome = self._objective(batch)
-        weight, terms = self._weigh(outcome, batch)
+        weight, terms = self._weigh(outcome, batch, is_split=False)
         if before is not None:
             self._flat_weights.copy_(before)
         if before is not None or self._device.type == "cuda":  # where an RNN moves its weights
@@ -185,12 +186,14 @@ class TorchModel(Model):
             )
         self._flat.from_module()
 
-    def _weigh(self, outcome: Outcome, batch: Any) -> tuple[float, float]:
+    def _weigh(self, outcome: Outcome, batch: Any, is_split: bool) -> tuple[float, float]:
         """What the loss is multiplied by to make it a sum, and how many terms that sum has."""
         recipe, samples = self._recipe, self.samples
         if recipe.loss_is == "sum" or not samples:
             return float(samples > 0), samples
-        terms = terms_in(outcome, batch, samples, recipe.counted_by) if recipe.counted_by else samples
+        terms = (
+            terms_in(outcome, batch, samples, recipe.counted_by, is_split) if recipe.counted_by else samples
+        )
         return terms, terms
 
     def _run_backward(self, scale: float) -> None:

@@ -32,12 +32,23 @@ def notes_on(config: Config, work: Work, recipe: Recipe, data: Dataset, is_check
         yield "The summed loss is divided by the batch's size. With your own optimizer, it would not be."
     if not is_checked and (config.forward or config.loss) and config.workers * config.accumulate > 1:
         yield f"The loss could not be checked on the first batch, and is taken to be a {recipe.loss_is}."
+    if (buffer := _own_buffer(work, recipe)) and config.workers * config.accumulate > 1:
+        yield f"Each pass updates its own worker's {buffer}, as under DDP, and not one from the whole batch."
     if not work.module.training and _has_training_mode(work.module):
         yield "The module is in eval mode, so dropout and batch norm are frozen. module.train() undoes it."
     if not isinstance(config.optimizer, str) and isinstance(config.lr, float):
         yield f"lr={config.lr:g} replaces your optimizer's first rate; its other groups keep their ratios."
     if isinstance(data.train, Stream) and not data.train.repeats():
         yield "The stream's order follows no seed, so within an epoch workers may repeat or miss samples."
+
+
+def _own_buffer(work: Work, recipe: Recipe) -> str | None:
+    """One that the module changes, other than a norm's, of which that is well known."""
+    modules = dict(work.module.named_modules(remove_duplicate=False))
+    for name in recipe.changes_buffers:
+        if not isinstance(modules.get(name.rpartition(".")[0]), torch.nn.modules.batchnorm._NormBase):
+            return name
+    return None
 
 
 def _has_training_mode(module: torch.nn.Module) -> bool:

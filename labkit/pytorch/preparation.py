@@ -72,7 +72,7 @@ def _try_out(users: Work, config: Config, traits: Traits, only_converted: bool) 
     recipe = replace(splitting.recipe, hooks_need_sum=tuple(name for name in on_sum if name in trained))
     objective = Objective(work, recipe)
     data = _with_classes(found.data, objective, batch, config.dataset)
-    recipe = _finished(with_habits(recipe, objective, trained, batch.whole), config, data)
+    recipe = _finished(with_habits(recipe, objective, work, trained, batch.few), config, data)
     is_whole = optimizer is not None and not is_elementwise(optimizer, recipe)
     dtype = "float16" if config.dtype == "float16" else dtype_name(flat_dtype(trained))
     check_exact(config, traits, work, recipe, optimizer, is_whole, trained)
@@ -84,9 +84,7 @@ def _try_out(users: Work, config: Config, traits: Traits, only_converted: bool) 
     facts = _facts(work, recipe, slots, is_whole)
     content = batch.whole()
     layers = describe(work, trained, lambda: objective(content), batch.size)
-    recipe = replace(
-        recipe, holds_back=must_hold_back(lambda: objective(batch.whole()).loss, trained, layers)
-    )
+    recipe = replace(recipe, holds_back=must_hold_back(lambda: objective(batch.few()).loss, trained, layers))
     blueprint = TorchBlueprint(
         _materialised(users, recipe, batch).frozen(), recipe, layers, dtype, slots, config.seed
     )
@@ -136,7 +134,7 @@ def _best_splitting(work: Work, found: Fit) -> Splitting:
 def _finished(recipe: Recipe, config: Config, data: Dataset) -> Recipe:
     """With what follows from the settings."""
     generators = recipe.generators | ({"torch"} - data.train.generators)  # in case it draws only at times
-    recipe = replace(recipe, precision=config.dtype, generators=generators)
+    recipe = replace(recipe, precision=config.dtype, accumulates=config.accumulate > 1, generators=generators)
     if getattr(config.loss, "reduction", None) == "sum":
         return replace(recipe, loss_is="sum", counted_by={}, divides_sum=isinstance(config.optimizer, str))
     if isinstance(data.train, Arrays) and config.forward is None:
@@ -148,7 +146,8 @@ def _finished(recipe: Recipe, config: Config, data: Dataset) -> Recipe:
 
 def _with_classes(data: Dataset, objective: Objective, batch: FirstBatch, source: Any) -> Dataset:
     """Labels that are used as they are stand for the module's outputs."""
-    outcome = objective(batch.whole())
+    with torch.no_grad():
+        outcome = objective(batch.few())
     found = class_scores(outcome)
     if data.classes or found is None or outcome.targets.ndim != 1:
         return data
@@ -198,5 +197,5 @@ def _materialised(users: Work, recipe: Recipe, batch: FirstBatch) -> Work:
         return users
     work = users.copy()
     with evaluating(work.module), torch.no_grad():
-        Objective(work, replace(recipe, precision="float32"))(batch.whole())
+        Objective(work, replace(recipe, precision="float32"))(batch.few())
     return work

@@ -16,10 +16,12 @@ class Recipe:
     loss_is: Literal["mean", "sum", "of whole batch", "of one pass"] = "mean"
     # The right ways to count a mean's terms, if they are not samples, each with its usual count a sample.
     counted_by: dict[str, float] = field(default_factory=dict)
+    accumulates: bool = False  # a worker makes several passes a step
     divides_sum: bool = False  # by the number of samples, as labkit's own learning rates expect
 
     # What the module does besides
     changes_weights: tuple[str, ...] = ()  # those that its forward pass writes to
+    changes_buffers: tuple[str, ...] = ()
     holds_back: bool = False  # no gradient may leave until backward has ended
     hooks_need_sum: tuple[str, ...] = ()  # the parameters whose hooks must see the whole batch's gradient
     sparse: tuple[str, ...] = ()  # the parameters whose gradients are sparse

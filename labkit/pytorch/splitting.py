@@ -45,25 +45,33 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
     def run_parts() -> list[Pass]:
         return [run(*each) for each in zip(batch.parts(), batch.part_sizes, strict=True)]
 
+    def loss_of_whole() -> float:
+        return objective(batch.whole()).loss.item()
+
     with _norms_frozen(work.module):
-        whole = run(batch.whole(), batch.size)
-        if "given" in whole.counts:
-            return Splitting(_counted_by(recipe, _checked_count(whole), whole, batch.size))
+        content = batch.whole()
+        outcome = objective(content)
+        counts = _counts(outcome, content, batch.size)
+        loss = outcome.loss.item()
+        del outcome
+        if "given" in counts:
+            return Splitting(_counted_by(recipe, _checked_count(counts), counts, batch.size))
         try:
-            if run(batch.whole(), batch.size).loss != whole.loss:
+            if work.module.training and loss_of_whole() != loss:
                 work.module.eval()
-                whole = run(batch.whole(), batch.size)
-            is_steady = not batch.is_random and run(batch.whole(), batch.size).loss == whole.loss
+                loss = loss_of_whole()
+            whole = run(batch.whole(), batch.size)
             parts = run_parts()
         except Exception:  # it takes only batches of one size, or only in training mode
-            return Splitting(_counted_by(recipe, list(whole.counts), whole, batch.size), is_checked=False)
+            return Splitting(_counted_by(recipe, [*counts][:1], counts, batch.size), is_checked=False)
+        is_steady = not batch.is_random and whole.loss == loss
         if not (is_steady and whole.gradient.isfinite().all() and whole.gradient.any()):
             return Splitting(_likeliest(recipe, whole, parts, batch.size), is_checked=False)
 
         joined = cache(lambda: _with_outputs_joined(work, objective, batch))
         for rounding in _roundings(work.module):
             if ways := [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]:
-                return Splitting(_counted_by(recipe, ways, whole, batch.size))
+                return Splitting(_counted_by(recipe, ways, whole.counts, batch.size))
             if _adds_up(whole, parts, [1, 1], rounding):
                 return Splitting(replace(recipe, loss_is="sum"))
             if (of_joined := joined()) and _adds_up(whole, [of_joined], [1], rounding):
@@ -80,9 +88,7 @@ def _roundings(module: torch.nn.Module) -> tuple[float, ...]:
 def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: int) -> Pass:
     trained = [parameter for parameter in work.parameters().values() if parameter.requires_grad]
     outcome = outcome_of()
-    counts = {
-        way: float(count) for way, count in counts_of(outcome, batch, samples).items() if _is_one(count)
-    }
+    counts = _counts(outcome, batch, samples)
     if outcome.loss.requires_grad:
         outcome.loss.backward()
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in trained]
@@ -92,8 +98,9 @@ def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: in
     return Pass(outcome.loss.item(), counts, flat)
 
 
-def _is_one(count: Any) -> bool:
-    return torch.as_tensor(count).numel() == 1
+def _counts(outcome: Outcome, batch: Any, samples: int) -> dict[str, float]:
+    counts = counts_of(outcome, batch, samples)
+    return {way: float(count) for way, count in counts.items() if torch.as_tensor(count).numel() == 1}
 
 
 def _shares(parts: list[Pass], way: str) -> list[float]:
@@ -108,17 +115,17 @@ def _adds_up(whole: Pass, parts: list[Pass], weights: list[float], rounding: flo
     return bool(error <= rounding * sum(gradient.norm() for gradient in weighed))
 
 
-def _counted_by(recipe: Recipe, ways: list[str], whole: Pass, samples: int) -> Recipe:
+def _counted_by(recipe: Recipe, ways: list[str], counts: dict[str, float], samples: int) -> Recipe:
     """The labels stand in for a divisor only if they give the very same number."""
-    divisor = whole.counts[ways[0]]
-    ways = [way for way in ways if way not in OF_LABELS or whole.counts[way] == divisor]
+    divisor = counts[ways[0]]
+    ways = [way for way in ways if way not in OF_LABELS or counts[way] == divisor]
     if ways == ["samples"]:
         return recipe
-    return replace(recipe, counted_by={way: whole.counts[way] / samples or 1.0 for way in ways})
+    return replace(recipe, counted_by={way: counts[way] / samples or 1.0 for way in ways})
 
 
-def _checked_count(whole: Pass) -> list[str]:
-    count = whole.counts["given"]
+def _checked_count(counts: dict[str, float]) -> list[str]:
+    count = counts["given"]
     if not 0 <= count < math.inf:
         raise ConfigError(f"forward: it should return the loss, or (loss, count), and {count:g} is no count.")
     return ["given"]
@@ -132,7 +139,9 @@ def _likeliest(recipe: Recipe, whole: Pass, parts: list[Pass], samples: int) -> 
     grows = [
         way for way, count in whole.counts.items() if any(part.counts.get(way) != count for part in parts)
     ]
-    return _counted_by(recipe, [way for way in grows if way not in OF_LABELS] or ["samples"], whole, samples)
+    way = next((way for way in grows if way not in OF_LABELS), "samples")
+    same = [each for each in OF_LABELS if way != "samples" and each in whole.counts]
+    return _counted_by(recipe, [way, *same], whole.counts, samples)
 
 
 def _with_outputs_joined(work: Work, objective: Objective, batch: FirstBatch) -> Pass | None:

@@ -1,6 +1,6 @@
 """A module's `state_dict`, sorted into what is trained, what is frozen, and buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -12,7 +12,9 @@ from labkit.pytorch.work import OF_LOSS, Work
 class ModuleState:
     """It looks anew each time, as a module may replace a buffer instead of changing it."""
 
-    def __init__(self, work: Work, trained: dict[str, torch.nn.Parameter]):
+    def __init__(self, work: Work, trained: dict[str, torch.nn.Parameter], changing: Collection[str]):
+        """A frozen parameter that is `changing`, such as a moving average of another, counts as a buffer."""
+        self._changing = changing
         self._work = work
         self._trained = {id(parameter): name for name, parameter in trained.items()}
 
@@ -50,7 +52,8 @@ class ModuleState:
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Not those that are registered with `persistent=False`, which are caches."""
-        buffers = {}
+        frozen = (each for each in self._work.module.named_parameters() if not each[1].requires_grad)
+        buffers: dict[str, torch.Tensor] = {name: each for name, each in frozen if name in self._changing}
         for path, owner in self._work.module.named_modules():
             for attribute, buffer in owner.named_buffers(recurse=False):
                 if attribute not in owner._non_persistent_buffers_set:

@@ -14,15 +14,24 @@ import torch
 from labkit.pytorch.objective import Outcome, target_key
 
 IGNORED = -100  # the label that PyTorch's losses pass over by default
-IN_GRAPH = ("cross-entropy", "division", "other loss", "mean")  # where a divisor may be, the likeliest first
+_IN_GRAPH = ("cross-entropy", "division", "other loss", "mean")  # where a divisor may be, the likeliest first
 OF_LABELS = ("labels", "shifted labels")
 
 _MEAN = 1  # PyTorch's number for reduction="mean"
 _ARITHMETIC = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "ToCopy", "Clone", "Alias", "Squeeze", "View")
 
 
-def terms_in(outcome: Outcome, batch: Any, samples: int, counted_by: dict[str, float]) -> float:
-    """In units of which a usual sample has one. `counted_by` is as in `Recipe`."""
+def is_in_graph(way: str) -> bool:
+    return way.startswith(_IN_GRAPH)
+
+
+def terms_in(
+    outcome: Outcome, batch: Any, samples: int, counted_by: dict[str, float], is_split: bool
+) -> float:
+    """In units of which a usual sample has one. `counted_by` is as in `Recipe`.
+
+    If the batch `is_split`, one count must serve all the means in the loss, as it did in the first batch.
+    """
     counts = counts_of(outcome, batch, samples)
     way = next((way for way in counted_by if way in counts), None)
     if way is None and outcome.loss.item() == 0:  # as code often gives for a batch with nothing to count
@@ -31,17 +40,29 @@ def terms_in(outcome: Outcome, batch: Any, samples: int, counted_by: dict[str, f
         raise ValueError(
             "the terms of this batch's loss cannot be counted; have forward= return (loss, count)"
         )
-    return count / counted_by[way]
+    terms = count / counted_by[way]
+    others = [
+        float(counts[each]) / usual
+        for each, usual in counted_by.items()
+        if is_in_graph(each) and each in counts
+    ]
+    if is_split and not all(math.isclose(terms, other, rel_tol=1e-3) for other in others):
+        raise ValueError(
+            "the loss adds up means over different things, which the first batch did not show, so no one weight "
+            "makes it exact. To choose one, as DDP does, have forward= return (loss, count)"
+        )
+    return terms
 
 
 def counts_of(outcome: Outcome, batch: Any, samples: int) -> dict[str, Any]:
     """Each number that could be the count, by the name of the way to find it, the likeliest first."""
     if outcome.count is not None:
         return {"given": outcome.count}
-    divisors: dict[str, Any] = {}
-    for way, divisor in _divisors(outcome.loss):
-        divisors.setdefault(way, divisor)
-    counts = {way: divisors[way] for way in IN_GRAPH if way in divisors}
+    found = list(_divisors(outcome.loss))
+    counts = {}
+    for kind in _IN_GRAPH:
+        divisors = [divisor for its_kind, divisor in found if its_kind == kind]
+        counts |= {f"{kind} {number}": divisor for number, divisor in enumerate(divisors)}
     return counts | _counts_of_labels(batch) | {"samples": samples}
 
 

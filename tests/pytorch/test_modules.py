@@ -341,3 +341,31 @@ def test_a_package_that_pip_put_in_the_working_folder_is_not_sent_as_code(tmp_pa
         subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables).strip()
         == b"[1, 1]"
     )
+
+
+def test_means_that_part_ways_after_the_first_batch_are_an_error():
+    labels = np.tile(Y, 10)
+    labels[151] = 3
+
+    def forward(module, batch):
+        scores = module(batch[0])
+        return F.cross_entropy(scores, batch[1], ignore_index=3) + scores.square().mean()
+
+    with pytest.raises(labkit.RunError, match="adds up means over different things"):
+        train(mlp(), (np.tile(X, (10, 1)), labels), forward=forward, steps=22)
+
+
+class Averaged(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.average = nn.Parameter(self.weight.detach().clone(), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.average.data = 0.5 * (self.average + self.weight.detach())
+        return super().forward(x) + x @ self.average.T
+
+
+def test_a_frozen_parameter_that_the_module_updates_survives_a_restart():
+    with pytest.warns(UserWarning, match="updates its own worker's average"):
+        check(Averaged, global_batch_size=15, restarts=1, faults=labkit.Fault(rank=1, step=3))

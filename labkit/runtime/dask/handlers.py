@@ -137,21 +137,20 @@ async def labkit_keep_data(data_token: str, packed: bytes, dask_worker: Worker) 
         del datasets[old_token]
 
 
-def labkit_brief(run_id: str, briefing: bytes, dask_worker: Worker) -> None:
+def labkit_brief(run_id: str, program: bytes, briefing: bytes | None, dask_worker: Worker) -> None:
     if run := _find_run(dask_worker, run_id):
+        run.process.program = program
         run.process.briefing = briefing
 
 
-def run_ranks(
-    run_id: str, deployment: Deployment, program: bytes, contacts: list[Contact], data_token: str
-) -> bytes | None:
+def run_ranks(run_id: str, deployment: Deployment, contacts: list[Contact], data_token: str) -> bytes | None:
     """The Dask task. It returns the pickled result of this Dask worker's first rank."""
     dask_worker = get_worker()
     run = _find_run(dask_worker, run_id)
     if run is None:
         return None
     data = _state_of(dask_worker).datasets.get(data_token)
-    return run.process.run(deployment, program, contacts, data, dask_worker.state.nthreads)
+    return run.process.run(deployment, contacts, data, dask_worker.state.nthreads)
 
 
 async def labkit_report(

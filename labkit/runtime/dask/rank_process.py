@@ -54,6 +54,7 @@ class RankProcess:
         on_cleared: Callable[[], None],
     ):
         self.run_id = request.run_id
+        self.program = b""
         self.briefing: bytes | None = None
         self._request = request
         self._on_gpu = request.gpu is not None
@@ -84,7 +85,6 @@ class RankProcess:
     def run(
         self,
         deployment: Deployment,
-        program: bytes,
         contacts: Sequence[Contact],
         data: Any,
         blas_threads: int,
@@ -100,7 +100,7 @@ class RankProcess:
                 rank.transport.set_contacts(contacts)
             first, *servers = self._ranks
             first.context.briefing = self.briefing and pickle.loads(self.briefing)
-            self.briefing = None
+            program, self.program, self.briefing = self.program, b"", None
             with threadpool_limits(blas_threads), self._callers_surroundings():
                 for server in servers:
                     server.transport.threads.start(

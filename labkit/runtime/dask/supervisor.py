@@ -110,8 +110,12 @@ class Supervisor:
             self._rpc.on_worker(name, handlers.labkit_keep_data, job.data_token, job.data): name
             for name in self._reservation.lacking_data
         }
-        for name in self._rendezvous.workers_names if job.briefing else ():
-            calls[self._rpc.on_worker(name, handlers.labkit_brief, self._run_id, job.briefing)] = name
+        with_workers = set(self._rendezvous.workers_names)
+        for name in self._pollers:  # a program may hold a whole model, which is too much for Dask's graph
+            briefing = job.briefing if name in with_workers else None
+            calls[self._rpc.on_worker(name, handlers.labkit_brief, self._run_id, job.program, briefing)] = (
+                name
+            )
         while futures.wait(calls, TICK).not_done:
             self._emit(Waiting("sending the data"))
             self._watchdog.note_activity()
@@ -123,7 +127,7 @@ class Supervisor:
 
     def _submit_tasks(self) -> None:
         job = self._job
-        task = _Task(self._run_id, job.deployment, job.program, self._reservation.contacts, job.data_token)
+        task = _Task(self._run_id, job.deployment, self._reservation.contacts, job.data_token)
         for number, name in enumerate(self._pollers):
             key = f"labkit-{self._run_id}-{number}"
             self._tasks[name] = self._rpc.client.submit(
