@@ -21,7 +21,8 @@ _MODEST = 8.0  # features no larger than this train well as they are
 class Form(NamedTuple):
     """In which a model is to get samples."""
 
-    labels: Literal["classes", "numbers", "as given"] = "classes"  # "as given" is for whole numbers
+    # "as given" is for whole numbers; "two classes" become 0.0 and 1.0; "any numbers" may be NaN.
+    labels: Literal["classes", "as given", "two classes", "numbers", "any numbers"] = "classes"
     dtype: str = "float32"  # of the features
     scale: bool = True
 
@@ -86,12 +87,19 @@ class Dataset:
         _check_alike(train, validation)
         labels = np.concatenate([train.y, validation.y])
         classes = np.empty(0)
-        if form.labels == "classes":
+        if form.labels in ("classes", "two classes"):
             classes, labels = np.unique(labels, return_inverse=True)
             if len(classes) < 2:
                 raise DataError(
                     f"{train.source}: every sample has the same label, so there is nothing to learn."
                 )
+        if form.labels == "two classes":
+            if len(classes) != 2:
+                raise DataError(f"{train.source}: this loss needs targets that are numbers, or two classes.")
+            labels = labels.astype(form.dtype)
+            notes.append(
+                f"The loss gets 0 for {classes[0].item()!r:.40} and 1 for {classes[1].item()!r:.40}."
+            )
         scaling = _scaling(train.x, train.encoding) if form.scale else _UNSCALED
         training = Arrays(train.x, labels[: len(train)], form.dtype, scaling.shift, scaling.scale)
         held_out = Arrays(validation.x, labels[len(train) :], form.dtype, scaling.shift, scaling.scale)
@@ -158,11 +166,13 @@ def hold_out(length: int, fraction: float) -> tuple[Array, Array]:
 
 def _converted(samples: Samples, form: Form) -> Samples:
     samples = samples.with_features_as(form.dtype)
-    if form.labels == "classes":
+    if form.labels in ("classes", "two classes"):
         return samples.as_classes()
     if form.labels == "as given":
         return samples.as_numbers("int64")
-    return samples.as_numbers("float64" if form.dtype == "float64" else "float32")
+    return samples.as_numbers(
+        "float64" if form.dtype == "float64" else "float32", form.labels == "any numbers"
+    )
 
 
 def _check_alike(train: Samples, validation: Samples) -> None:

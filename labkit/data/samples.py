@@ -58,8 +58,8 @@ class Samples:
             )
         return replace(self, y=_checked_labels(self.source, y))
 
-    def as_numbers(self, dtype: str) -> "Samples":
-        if self.y.dtype.kind not in "biuf" or not np.isfinite(self.y).all():
+    def as_numbers(self, dtype: str, allows_gaps: bool = False) -> "Samples":
+        if self.y.dtype.kind not in "biuf" or not (allows_gaps or np.isfinite(self.y).all()):
             raise DataError(f"{self.source}: this loss needs targets that are all finite numbers.")
         return replace(self, y=self.y.astype(dtype))
 

@@ -10,7 +10,7 @@ def add_own_optimizer(piece: Piece, optimizer: OwnOptimizer, is_private: bool = 
     """If it `is_private`, it is one of several whole states that differ, and not a part of a common one."""
     arrays: dict[str, Array] = {}
     state = flatten(optimizer.saved(), arrays, prefix=f"optimizer of {piece.label.holder}")
-    piece.info = piece.info | {"optimizer": {"state": state, "private": is_private}}
+    piece.info = piece.info | {"own_optimizer": {"state": state, "private": is_private}}
     piece.arrays |= {Part(name): values for name, values in arrays.items()}
 
 

@@ -58,6 +58,7 @@ class Model(ABC):
     # A batch's loss is a mean over its samples, or over terms that each pass counts, or is a sum.
     loss_is: Literal["mean", "counted mean", "sum"] = "mean"
     needs_every_worker = False  # its passes make collectives, which a worker with no sample must join too
+    needs_whole_batch = False  # its loss is of a global batch, and no mean or sum over that batch's parts
     optimizer: OwnOptimizer | None = None
     callbacks: Sequence[Callable[[Any], Any]] = ()  # the user's, if they had to be copied along with it
     generators: frozenset[str] = frozenset()  # the process's shared random generators that it draws from

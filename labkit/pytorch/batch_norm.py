@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from labkit.pytorch.objective import modes_kept
+from labkit.pytorch.modes import modes_kept
 from labkit.pytorch.together import Together
 
 

@@ -151,6 +151,8 @@ class Stream(Collated):
 
     def _one_epoch(self, dataset: Any, seed: int, epoch: int) -> Iterator[Any]:
         with self._seeded(seed, epoch, 2):
+            if hasattr(dataset, "set_epoch"):  # by which Hugging Face's streams shuffle anew
+                dataset.set_epoch(epoch)
             samples = iter(dataset)
         for position in itertools.count():
             with self._seeded(seed, epoch, position, 0):

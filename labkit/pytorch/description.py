@@ -9,7 +9,7 @@ from labkit.device import Cost, Shape
 from labkit.errors import ConfigError
 from labkit.nn.model import LayerInfo
 from labkit.pytorch.flops import count_flops
-from labkit.pytorch.objective import evaluating
+from labkit.pytorch.modes import evaluating
 from labkit.pytorch.parameters import layers_of
 from labkit.pytorch.randomness import states_kept
 from labkit.pytorch.tensors import as_real

@@ -21,6 +21,7 @@ from labkit.data.samples import Samples
 from labkit.data.sources import read_samples
 from labkit.errors import ConfigError
 from labkit.pytorch.datasets import Collate, Columns, Indexed, Stream
+from labkit.pytorch.work import is_pytorchs
 
 _LOSSES_FOR_NUMBERS = ("mse", "l1", "huber", "bce", "binary_cross", "poisson", "kl")  # parts of their names
 _MOST_STREAMED = 100_000  # samples of a stream for validation, which is read once and kept
@@ -28,9 +29,8 @@ _MOST_STREAMED = 100_000  # samples of a stream for validation, which is read on
 
 def wants_numbers(loss: Any) -> bool:
     """Whether this is one of PyTorch's losses that take targets as numbers, and not as classes."""
-    is_pytorchs = str(getattr(loss, "__module__", "")).startswith("torch")
     name = getattr(loss, "__name__", type(loss).__name__).lower()  # of a function, or else of its class
-    return is_pytorchs and any(part in name for part in _LOSSES_FOR_NUMBERS)
+    return is_pytorchs(loss) and any(part in name for part in _LOSSES_FOR_NUMBERS)
 
 
 def ways_to_feed(config: Config, floats: str, only_converted: bool) -> Iterator[Callable[[], Dataset]]:
@@ -56,7 +56,9 @@ def _forms(config: Config, train: Samples, floats: str, only_converted: bool) ->
     if wants_numbers(config.loss) or (
         train.y.dtype.kind == "f" and (has_own_loss or train.y.shape[1:] > (1,))
     ):
-        labels = ["numbers"]
+        labels = ["numbers" if config.loss is None or wants_numbers(config.loss) else "any numbers"]
+        if train.y.dtype.kind not in "biuf":
+            labels = ["two classes"]
     elif train.y.dtype.kind in "iu" and not only_converted:
         has_odd_classes = _is_for_labkit(config.dataset) and train.y.min() < 0  # such as a file's -1 and 1
         labels = ["classes"] if has_odd_classes else ["as given", "classes"]

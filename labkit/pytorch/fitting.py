@@ -14,7 +14,8 @@ from labkit.pytorch.batch_norm import with_too_few_samples
 from labkit.pytorch.feeding import wants_numbers, ways_to_feed
 from labkit.pytorch.first_batch import FirstBatch
 from labkit.pytorch.habits import takes_ids
-from labkit.pytorch.objective import Objective, calls_for, evaluating
+from labkit.pytorch.modes import evaluating
+from labkit.pytorch.objective import Objective, calls_for
 from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.tensors import dtype_name
 from labkit.pytorch.work import Work
@@ -135,7 +136,8 @@ def _working(
     has_worked = False
     for variant in _with_each_shape_of_targets(work, recipe, data, batch):
         try:
-            _try(work, variant, data, batch, held_out)
+            _try(work, variant, data, batch)
+            variant = _for_validation(work, variant, held_out)
         except _Misfit as error:
             misfit = misfit or error
             continue
@@ -162,7 +164,7 @@ def _with_each_shape_of_targets(work: Work, recipe: Recipe, data: Dataset, batch
     return [reshaped] if wants_numbers(work.loss) else [recipe, reshaped]
 
 
-def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out: FirstBatch | None) -> None:
+def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch) -> None:
     objective = Objective(work, recipe)
     try:
         with with_too_few_samples(work.module, batch.size):
@@ -177,15 +179,20 @@ def _try(work: Work, recipe: Recipe, data: Dataset, batch: FirstBatch, held_out:
     finally:
         for parameter in work.parameters().values():
             parameter.grad = None
-    try:
-        with evaluating(work.module), torch.no_grad():
-            if held_out:
-                objective(held_out.few())
-    except Exception as error:
-        message = (
-            f"validation: in eval mode there is no loss for its samples ({error}). validation=0 has none."
-        )
-        raise _Misfit("validation", message) from error
+
+
+def _for_validation(work: Work, recipe: Recipe, held_out: FirstBatch | None) -> Recipe:
+    if held_out is None:
+        return recipe
+    for with_grad in False, True:
+        try:
+            with evaluating(work.module), torch.set_grad_enabled(with_grad):
+                Objective(work, recipe)(held_out.few())
+            return replace(recipe, validates_with_grad=with_grad)
+        except Exception as error:
+            cause = error
+    message = f"validation: in eval mode there is no loss for its samples ({cause}). validation=0 has none."
+    raise _Misfit("validation", message) from cause
 
 
 def _described(batch: Any) -> str:

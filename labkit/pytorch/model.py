@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,16 @@ from labkit.nn.score import Score
 from labkit.pytorch.aside import Aside
 from labkit.pytorch.batch_norm import norms_in, synchronise, with_too_few_samples
 from labkit.pytorch.gradients import GradientCollector
-from labkit.pytorch.objective import Objective, Outcome, evaluating, modes_kept
+from labkit.pytorch.modes import evaluating, modes_of, restore_modes
+from labkit.pytorch.objective import Objective, Outcome
 from labkit.pytorch.parameters import FlatParameters, trained_parameters
 from labkit.pytorch.randomness import reseed, torch_generator
 from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.scoring import with_any_accuracy
+from labkit.pytorch.shared_means import SharedMeans
 from labkit.pytorch.state import ModuleState
 from labkit.pytorch.tensors import as_tensor, to_device
-from labkit.pytorch.terms import is_in_graph, terms_in
+from labkit.pytorch.terms import has_gradient_without_terms, is_in_graph, terms_in
 from labkit.pytorch.together import Together
 from labkit.pytorch.work import Work
 
@@ -57,14 +59,14 @@ class TorchModel(Model):
         self._state = ModuleState(work, self._trained, recipe.changes_buffers)
         self._together: Together | None = None
         self._aside = Aside(on_greenlet=False)
-        self._is_split = self._shares_changes = self._gathers = False
-        self._is_lent = False
-        self._lent = ExitStack()  # to callbacks
+        self._is_split = self._shares_changes = self._shares_means = self._gathers = False
+        self._is_lent = False  # to callbacks
 
         if recipe.loss_is == "sum" and not recipe.divides_sum:
             self.loss_is = "sum"
         elif recipe.counted_by:
             self.loss_is = "counted mean"
+        self.needs_whole_batch = recipe.loss_is not in ("mean", "sum")
         own_torch = torch_generator(self._device)
         self._seeded = [own_torch if each == "torch" else each for each in sorted(recipe.generators)]
         self.generators = frozenset(each for each in self._seeded if isinstance(each, str))
@@ -76,7 +78,9 @@ class TorchModel(Model):
             raise ValueError("the loss is no mean over samples or tokens, so only one worker can train on it")
         self._shares_changes = identical and bool(recipe.changes_weights)
         self._gathers = identical and recipe.loss_is == "of whole batch"
-        has_collectives = self._shares_changes or self._gathers or bool(norms_in(module, synchronised=True))
+        self._shares_means = identical and recipe.loss_is == "shared means"
+        shares = self._shares_changes or self._shares_means or self._gathers
+        has_collectives = shares or bool(norms_in(module, synchronised=True))
         self.needs_every_worker = has_collectives and comm.size > 1
         if self.needs_every_worker:
             self._aside = Aside(self.on_greenlet)
@@ -113,7 +117,7 @@ class TorchModel(Model):
     def score(self, batch: Any, top_k: int) -> Score:
         self._flat.to_module()
         before = self._flat_weights.clone() if self._recipe.changes_weights else None
-        needs_graph = any(map(is_in_graph, self._recipe.counted_by))
+        needs_graph = self._recipe.validates_with_grad or any(map(is_in_graph, self._recipe.counted_by))
         with evaluating(self._work.module), torch.set_grad_enabled(needs_graph):
             outcome = self._objective(batch)
         weight, terms = self._weigh(outcome, batch, is_split=False)
@@ -121,7 +125,8 @@ class TorchModel(Model):
             self._flat_weights.copy_(before)
         if before is not None or self._device.type == "cuda":  # where an RNN moves its weights
             self._flat.adopt()
-        score = Score(weight * outcome.loss.item(), terms) if terms else Score()
+        loss = outcome.loss.item()
+        score = Score(weight * loss, terms) if terms else Score()
         return with_any_accuracy(score, outcome, self._work.loss, top_k)
 
     @property
@@ -150,16 +155,21 @@ class TorchModel(Model):
             self._is_lent = True
             self._flat.to_module()
             self._flat.from_module()  # so that rounding to a narrower type is not taken for their doing
-            self._lent.enter_context(modes_kept(self._work.module))
+            self._modes = modes_of(self._work.module)
+            self._state.note_frozen()
         return self._work.module
 
     def after_callbacks(self) -> None:
         self._is_lent = False
-        self._lent.close()
+        if self._modes[0][1] != self._work.module.training:  # as for a metric; a part's mode is left as set
+            restore_modes(self._modes)
+        self._state.notice_changes()
         self._flat.from_module()
         for name, parameter in self._work.parameters().items():
             if parameter.requires_grad and name not in self._trained:
-                raise ValueError(f"a callback has unfrozen {name}; what is trained is settled at the start")
+                raise ValueError(
+                    f"a callback has added or unfrozen {name}; what is trained is settled at the start"
+                )
 
     def _run_forward(self, batch: Any) -> Outcome:
         together = self._together
@@ -168,6 +178,10 @@ class TorchModel(Model):
             with self._objective.autocast():
                 outputs, targets = together.whole_batch(self._objective.outputs(batch), self.samples)
                 outcome = Outcome(self._objective.loss(outputs, targets))
+        elif together and self._shares_means:
+            with SharedMeans(partial(together.share_of, samples=self.samples)):
+                outcome = self._objective(batch)
+            together.end_shares()
         else:
             outcome = self._objective(batch)
         if self._recipe.changes_weights:
@@ -199,7 +213,7 @@ class TorchModel(Model):
     def _run_backward(self, scale: float) -> None:
         loss = self._loss
         del self._loss
-        if loss.requires_grad and (scale or self.needs_every_worker):  # a mean of no terms is NaN
+        if loss.requires_grad and (scale or self.needs_every_worker or has_gradient_without_terms(loss)):
             loss.backward(torch.full_like(loss, scale))
 
     def _tell(self, ready: Hook, position: int) -> None:

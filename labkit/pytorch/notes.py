@@ -8,11 +8,14 @@ from labkit.config.settings import Config
 from labkit.data.dataset import Arrays, Dataset
 from labkit.pytorch.batch_norm import norms_in
 from labkit.pytorch.datasets import Stream
+from labkit.pytorch.objective import Outcome
 from labkit.pytorch.recipe import Recipe
 from labkit.pytorch.work import Work
 
 
-def notes_on(config: Config, work: Work, recipe: Recipe, data: Dataset, is_checked: bool) -> Iterator[str]:
+def notes_on(
+    config: Config, work: Work, recipe: Recipe, data: Dataset, doubt: str, outcome: Outcome
+) -> Iterator[str]:
     is_users = isinstance(config.dataset, tuple | list | torch.utils.data.Dataset)
     if is_users and data.scaling != "none":
         yield f"The features were {data.scaling}; scale_features=False leaves them as they are."
@@ -30,8 +33,10 @@ def notes_on(config: Config, work: Work, recipe: Recipe, data: Dataset, is_check
         yield "The targets were given the shape of the module's outputs, so that they do not broadcast."
     if recipe.divides_sum:
         yield "The summed loss is divided by the batch's size. With your own optimizer, it would not be."
-    if not is_checked and (config.forward or config.loss) and config.workers * config.accumulate > 1:
-        yield f"The loss could not be checked on the first batch, and is taken to be a {recipe.loss_is}."
+    if doubt and config.workers * config.accumulate > 1:
+        yield doubt
+    if work.loss is None and _fits_either_axis(outcome):
+        yield "The classes are taken to be on axis 1 of the outputs, though the last would fit too."
     if (buffer := _own_buffer(work, recipe)) and config.workers * config.accumulate > 1:
         yield f"Each pass updates its own worker's {buffer}, as under DDP, and not one from the whole batch."
     if not work.module.training and _has_training_mode(work.module):
@@ -40,6 +45,13 @@ def notes_on(config: Config, work: Work, recipe: Recipe, data: Dataset, is_check
         yield f"lr={config.lr:g} replaces your optimizer's first rate; its other groups keep their ratios."
     if isinstance(data.train, Stream) and not data.train.repeats():
         yield "The stream's order follows no seed, so within an epoch workers may repeat or miss samples."
+
+
+def _fits_either_axis(outcome: Outcome) -> bool:
+    scores, targets = outcome.outputs, outcome.targets
+    if not (isinstance(scores, torch.Tensor) and isinstance(targets, torch.Tensor) and scores.ndim > 2):
+        return False
+    return scores.shape[:-1] == targets.shape == scores.shape[:1] + scores.shape[2:]
 
 
 def _own_buffer(work: Work, recipe: Recipe) -> str | None:

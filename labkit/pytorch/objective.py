@@ -1,7 +1,7 @@
 """From a batch to its loss, by whichever of the usual conventions the module follows."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -152,25 +152,3 @@ def _as_number(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"the loss should be a tensor, and is a {type(loss).__name__}")
     return loss.mean() if loss.ndim else loss
-
-
-@contextmanager
-def modes_kept(module: torch.nn.Module) -> Iterator[None]:
-    """Afterwards each part is in training mode just if it was before, so a frozen batch norm stays so."""
-    before = [(part, part.training) for part in module.modules()]
-    was_training = module.training
-    try:
-        yield
-    finally:
-        if module.training != was_training:
-            module.train(was_training)  # which a module may have overridden, to undo what `eval` did
-        for part, training in before:
-            if part.training != training:
-                part.training = training
-
-
-@contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    with modes_kept(module):
-        module.eval()
-        yield

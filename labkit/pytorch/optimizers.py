@@ -147,7 +147,12 @@ class TorchOptimizer(OwnOptimizer):
         """A state is of use only to an optimizer of the same kind."""
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         name = type(self._optimizer).__name__
-        return f"{name} with groups of {sizes}" if self.needs_whole_model else name
+        if self.needs_whole_model:
+            return f"{name} with groups of {sizes}"
+        first = self._optimizer.param_groups[0]
+        return " ".join(
+            [name, *(option for option in ("amsgrad", "centered", "momentum") if first.get(option))]
+        )
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:

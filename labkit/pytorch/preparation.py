@@ -22,8 +22,9 @@ from labkit.pytorch.first_batch import FirstBatch
 from labkit.pytorch.fitting import Fit, fit
 from labkit.pytorch.habits import must_hold_back, with_habits
 from labkit.pytorch.hooks import needs_sum, take_hooks
+from labkit.pytorch.modes import evaluating
 from labkit.pytorch.notes import notes_on
-from labkit.pytorch.objective import Objective, evaluating
+from labkit.pytorch.objective import Objective, Outcome
 from labkit.pytorch.optimizers import Named, base_rate, is_elementwise, make_optimizer
 from labkit.pytorch.parameters import flat_dtype, layers_of
 from labkit.pytorch.randomness import states_kept
@@ -32,7 +33,7 @@ from labkit.pytorch.refusals import check_exact, check_settings
 from labkit.pytorch.scoring import class_scores
 from labkit.pytorch.splitting import Splitting, how_it_splits
 from labkit.pytorch.tensors import as_array, dtype_name
-from labkit.pytorch.work import Work, uncompiled
+from labkit.pytorch.work import Work, is_pytorchs, uncompiled
 
 Parameters = dict[str, torch.nn.Parameter]
 
@@ -66,22 +67,24 @@ def _try_out(users: Work, config: Config, traits: Traits, only_converted: bool) 
     batch = found.batch
     optimizer = _optimizer_of(work)
     trained = _trained(work, optimizer)
+    moved = _moved_by_now(users, trained)
 
     with warnings.catch_warnings(action="ignore"):
-        splitting = _best_splitting(work, found)
+        splitting = _best_splitting(work, found, config)
     recipe = replace(splitting.recipe, hooks_need_sum=tuple(name for name in on_sum if name in trained))
     objective = Objective(work, recipe)
-    data = _with_classes(found.data, objective, batch, config.dataset)
+    outcome = objective(batch.few())
+    data = _with_classes(found.data, outcome, config.dataset)
     recipe = _finished(with_habits(recipe, objective, work, trained, batch.few), config, data)
     is_whole = optimizer is not None and not is_elementwise(optimizer, recipe)
     dtype = "float16" if config.dtype == "float16" else dtype_name(flat_dtype(trained))
-    check_exact(config, traits, work, recipe, optimizer, is_whole, trained)
+    check_exact(config, traits, work, recipe, optimizer, is_whole, trained, moved)
     if optimizer is None:
         recipe = replace(recipe, hooks_need_sum=())  # they stay on their parameters, as there is one pass
-    data.notes += notes_on(config, work, recipe, data, splitting.is_checked)
+    data.notes += notes_on(config, work, recipe, data, splitting.doubt, outcome)
 
     slots = _slots_after_a_step(optimizer, trained) if optimizer else 0
-    facts = _facts(work, recipe, slots, is_whole)
+    facts = _facts(work, recipe, slots, is_whole) | {"only_converted": only_converted}
     content = batch.whole()
     layers = describe(work, trained, lambda: objective(content), batch.size)
     recipe = replace(recipe, holds_back=must_hold_back(lambda: objective(batch.few()).loss, trained, layers))
@@ -126,16 +129,25 @@ def _trained(work: Work, optimizer: torch.optim.Optimizer | None) -> Parameters:
     return {name: each for layer in layers_of(trained).values() for name, each in layer.items()}
 
 
-def _best_splitting(work: Work, found: Fit) -> Splitting:
-    splittings = [how_it_splits(work, recipe, found.batch) for recipe in found.recipes]
-    return next((each for each in splittings if each.recipe.loss_is in ("mean", "sum")), splittings[0])
+def _moved_by_now(users: Work, trained: Parameters) -> list[str]:
+    """The weights that forward passes have changed."""
+    given = users.parameters()
+    made = (name for name in trained if name in given and not torch.nn.parameter.is_lazy(given[name]))
+    return [name for name in made if not torch.equal(given[name].detach().cpu(), trained[name])]
+
+
+def _best_splitting(work: Work, found: Fit, config: Config) -> Splitting:
+    splittings = [how_it_splits(work, recipe, found.batch, config) for recipe in found.recipes]
+    return next((each for each in splittings if each.adds_up), splittings[0])
 
 
 def _finished(recipe: Recipe, config: Config, data: Dataset) -> Recipe:
     """With what follows from the settings."""
     generators = recipe.generators | ({"torch"} - data.train.generators)  # in case it draws only at times
     recipe = replace(recipe, precision=config.dtype, accumulates=config.accumulate > 1, generators=generators)
-    if getattr(config.loss, "reduction", None) == "sum":
+    if getattr(config.loss, "reduction", None) == "sum" and (
+        recipe.loss_is == "sum" or is_pytorchs(config.loss)
+    ):
         return replace(recipe, loss_is="sum", counted_by={}, divides_sum=isinstance(config.optimizer, str))
     if isinstance(data.train, Arrays) and config.forward is None:
         ignores_nothing = config.loss is None and data.train.y.min() >= 0
@@ -144,10 +156,8 @@ def _finished(recipe: Recipe, config: Config, data: Dataset) -> Recipe:
     return recipe
 
 
-def _with_classes(data: Dataset, objective: Objective, batch: FirstBatch, source: Any) -> Dataset:
+def _with_classes(data: Dataset, outcome: Outcome, source: Any) -> Dataset:
     """Labels that are used as they are stand for the module's outputs."""
-    with torch.no_grad():
-        outcome = objective(batch.few())
     found = class_scores(outcome)
     if data.classes or found is None or outcome.targets.ndim != 1:
         return data

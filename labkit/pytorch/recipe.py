@@ -10,10 +10,11 @@ class Recipe:
     call: str = "last is target"  # one of `objective.CALLS`
     casts_batch: bool = False  # its floats to the module's type, and its whole numbers to int64
     reshapes_targets: bool = False  # to the shape of the outputs
+    validates_with_grad: bool = False  # as a module that calls `autograd.grad` must
     precision: str = "float32"  # the setting `dtype`
 
     # How the losses of several passes make that of the whole batch
-    loss_is: Literal["mean", "sum", "of whole batch", "of one pass"] = "mean"
+    loss_is: Literal["mean", "sum", "shared means", "of whole batch", "of one pass"] = "mean"
     # The right ways to count a mean's terms, if they are not samples, each with its usual count a sample.
     counted_by: dict[str, float] = field(default_factory=dict)
     accumulates: bool = False  # a worker makes several passes a step

@@ -12,8 +12,8 @@ from labkit.pytorch.tensors import dtype_name
 from labkit.pytorch.work import Work
 
 _AS_UNDER_DDP = (
-    "If it is a mean over something else, have forward= return (loss, count). To give each pass a loss of "
-    "its own, as under DDP, return the number of its samples as the count."
+    "To let each pass have a loss of its own, as under DDP, give forward= a function of (module, batch) that "
+    "returns (loss, count), with the batch's number of samples as the count."
 )
 
 
@@ -48,14 +48,23 @@ def check_exact(
     optimizer: torch.optim.Optimizer | None,
     is_whole: bool,
     trained: dict[str, torch.nn.Parameter],
+    moved: list[str],
 ) -> None:
-    """`is_whole` says that the optimizer must have the whole model in one place."""
+    """`is_whole` says that the optimizer must have the whole model in one place.
+
+    The weights that are `moved` have other values after a few forward passes.
+    """
     store = name_of(config.kvstore)
     summed_workers = config.workers if traits.in_step and not traits.local else 1
     is_split = summed_workers * config.accumulate > 1
     _check_loss(recipe, config.accumulate, is_split)
     _check_types(config, trained)
 
+    if once := [name for name in moved if name not in recipe.changes_weights]:
+        raise ConfigError(
+            f"model: it sets the weight {once[0]} from its first batch, of which each worker has a part. "
+            "Call the module on a batch before you give it to labkit."
+        )
     if recipe.changes_weights and (traits.has_servers or config.dtype == "float16"):
         raise ConfigError(
             f"model: its forward pass writes to the weight {recipe.changes_weights[0]}, as max_norm or a "
@@ -84,12 +93,12 @@ def _check_loss(recipe: Recipe, accumulate: int, is_split: bool) -> None:
     if recipe.loss_is == "of one pass" and is_split:
         raise ConfigError(
             "The loss of the first batch is not a mean over its samples or tokens: the gradients of its two "
-            "parts do not add up to that of the whole. Samples may act on each other, or padding may count. "
-            + _AS_UNDER_DDP
+            "parts do not add up to that of the whole. Samples may act on each other, padding may count, or "
+            "its terms may be means or sums over different things. " + _AS_UNDER_DDP
         )
-    if recipe.loss_is == "of whole batch" and accumulate > 1:
+    if recipe.loss_is in ("of whole batch", "shared means") and accumulate > 1:
         raise ConfigError(
-            f"loss: it needs the whole batch's outputs at once, which accumulate={accumulate} never has. "
+            f"loss: it needs the whole batch at once, which accumulate={accumulate} never has. "
             + _AS_UNDER_DDP
         )
 

@@ -5,172 +5,182 @@ act on each other, as in a contrastive loss.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch.utils._pytree import tree_map
-
+from labkit.config.settings import Config
 from labkit.errors import ConfigError
-from labkit.pytorch.batch_norm import norms_in
 from labkit.pytorch.first_batch import FirstBatch
-from labkit.pytorch.objective import Objective, Outcome, modes_kept
+from labkit.pytorch.probe import Pass, Probe, steadied
 from labkit.pytorch.recipe import Recipe
-from labkit.pytorch.tensors import as_real
-from labkit.pytorch.terms import OF_LABELS, counts_of
-from labkit.pytorch.work import Work
+from labkit.pytorch.terms import OF_LABELS, is_in_graph
+from labkit.pytorch.work import Work, is_compiled, is_pytorchs
 
+_MOST_SWAPPED = 1 << 20  # values of a batch's outputs that are worth swapping just to be sure
 
-class Pass(NamedTuple):
-    loss: float
-    counts: dict[str, float]
-    gradient: torch.Tensor
+# Errors, as shares of the gradient's norm
+_ROUNDINGS = (3e-6, 5e-5)  # in float32; an explanation that fits more closely is preferred
+_HALF_ROUNDINGS = (0.01, 0.1)
+_SMALL = 1e-3
+_KINK = 0.02  # rounding can tip a ReLU over, which changes the gradient but not the loss
+_LOSS_ROUNDING = 5e-6
 
 
 class Splitting(NamedTuple):
     recipe: Recipe
-    is_checked: bool = True
+    doubt: str = ""  # for the user
+    adds_up: bool = True  # the parts' losses do so by themselves
 
 
-def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch) -> Splitting:
-    """Batch norm is left out of it, and dropout too if there is any."""
-    objective = Objective(work, recipe)
+class _Guess(NamedTuple):
+    """A way to make the whole batch's loss from these passes."""
 
-    def run(content: Any, samples: int) -> Pass:
-        return _pass(work, lambda: objective(content), content, samples)
+    recipe: Recipe
+    passes: list[Pass]
+    weights: list[float]
+    way: str = ""  # of counting, if that is what gave the weights
 
-    def run_parts() -> list[Pass]:
-        return [run(*each) for each in zip(batch.parts(), batch.part_sizes, strict=True)]
 
-    def loss_of_whole() -> float:
-        return objective(batch.whole()).loss.item()
-
-    with _norms_frozen(work.module):
-        content = batch.whole()
-        outcome = objective(content)
-        counts = _counts(outcome, content, batch.size)
-        loss = outcome.loss.item()
-        del outcome
-        if "given" in counts:
-            return Splitting(_counted_by(recipe, _checked_count(counts), counts, batch.size))
+def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch, config: Config) -> Splitting:
+    probe = Probe(work, recipe, batch)
+    with steadied(work.module):
+        loss = probe.loss()
+        whole = probe.whole()
         try:
-            if work.module.training and loss_of_whole() != loss:
+            if whole.loss != loss and math.isfinite(loss):  # something else in it is random
                 work.module.eval()
-                loss = loss_of_whole()
-            whole = run(batch.whole(), batch.size)
-            parts = run_parts()
+                loss, whole = probe.loss(), probe.whole()
+            parts = probe.parts()
         except Exception:  # it takes only batches of one size, or only in training mode
-            return Splitting(_counted_by(recipe, [*counts][:1], counts, batch.size), is_checked=False)
-        is_steady = not batch.is_random and whole.loss == loss
-        if not (is_steady and whole.gradient.isfinite().all() and whole.gradient.any()):
-            return Splitting(_likeliest(recipe, whole, parts, batch.size), is_checked=False)
+            parts = []
+        if "given" in whole.counts:
+            _check_count(whole, parts, batch)
+            return Splitting(_counted_by(recipe, ["given"], whole, batch.size))
 
-        joined = cache(lambda: _with_outputs_joined(work, objective, batch))
-        for rounding in _roundings(work.module):
-            if ways := [way for way in whole.counts if _adds_up(whole, parts, _shares(parts, way), rounding)]:
-                return Splitting(_counted_by(recipe, ways, whole.counts, batch.size))
-            if _adds_up(whole, parts, [1, 1], rounding):
-                return Splitting(replace(recipe, loss_is="sum"))
-            if (of_joined := joined()) and _adds_up(whole, [of_joined], [1], rounding):
-                return Splitting(replace(recipe, loss_is="of whole batch"))
-        return Splitting(replace(recipe, loss_is="of one pass"))
-
-
-def _roundings(module: torch.nn.Module) -> tuple[float, ...]:
-    """An explanation that fits closely is preferred. A deep module may round so much that none does."""
-    has_halves = any(parameter.dtype.itemsize < 4 for parameter in module.parameters())
-    return (0.01, 0.1) if has_halves else (3e-6, 5e-5, 1e-3)
-
-
-def _pass(work: Work, outcome_of: Callable[[], Outcome], batch: Any, samples: int) -> Pass:
-    trained = [parameter for parameter in work.parameters().values() if parameter.requires_grad]
-    outcome = outcome_of()
-    counts = _counts(outcome, batch, samples)
-    if outcome.loss.requires_grad:
-        outcome.loss.backward()
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in trained]
-    for parameter in trained:
-        parameter.grad = None
-    flat = torch.cat([as_real(each.detach().resolve_conj()).flatten().float() for each in gradients])
-    return Pass(outcome.loss.item(), counts, flat)
+        is_steady = bool(parts) and whole.loss == loss and not batch.is_random
+        if is_steady and whole.gradient.isfinite().all() and whole.gradient.any():
+            guesses = list(_guesses(work, recipe, probe, whole, parts, batch))
+            found = _closest(work, whole, guesses, batch.size) or Splitting(
+                replace(recipe, loss_is="of one pass")
+            )
+        else:
+            likeliest = _likeliest(recipe, whole, parts, batch.size)
+            doubt = (
+                f"The loss could not be checked on the first batch, and is taken to be a {likeliest.loss_is}."
+            )
+            found = Splitting(likeliest, "" if _is_one_mean(whole) else doubt)
+        found = found._replace(adds_up=found.recipe.loss_is in ("mean", "sum"))
+        return _made_sure(work, recipe, probe, whole, found, config) if config.accumulate == 1 else found
 
 
-def _counts(outcome: Outcome, batch: Any, samples: int) -> dict[str, float]:
-    counts = counts_of(outcome, batch, samples)
-    return {way: float(count) for way, count in counts.items() if torch.as_tensor(count).numel() == 1}
+def _guesses(
+    work: Work, recipe: Recipe, probe: Probe, whole: Pass, parts: list[Pass], batch: FirstBatch
+) -> Iterator[_Guess]:
+    """The simplest first."""
+    for way in whole.counts:
+        counts = [part.counts.get(way, 0) for part in parts]
+        yield _Guess(recipe, parts, [count / (sum(counts) or 1) for count in counts], way)
+    yield _Guess(replace(recipe, loss_is="sum"), parts, [1, 1])
+    if not _is_one_mean(whole) and (joined := probe.joined()):
+        yield _Guess(replace(recipe, loss_is="of whole batch"), [joined[0]], [1])
+    if _has_means_to_share(work, whole):
+        shares = [size / batch.size for size in batch.part_sizes]
+        yield _Guess(replace(recipe, loss_is="shared means"), probe.parts_with_shared_means(), shares)
 
 
-def _shares(parts: list[Pass], way: str) -> list[float]:
-    counts = [part.counts.get(way, 0) for part in parts]
-    return [count / (sum(counts) or 1) for count in counts]
+def _closest(work: Work, whole: Pass, guesses: list[_Guess], samples: int) -> Splitting | None:
+    has_halves = any(parameter.dtype.itemsize < 4 for parameter in work.module.parameters())
+    errors = [_errors(whole, guess) for guess in guesses]
+    tests = [(most, math.inf) for most in (_HALF_ROUNDINGS if has_halves else _ROUNDINGS)]
+    for most, most_of_loss in [*tests, (_KINK, _LOSS_ROUNDING), (_SMALL, math.inf)]:
+        fitting = [
+            guess
+            for guess, (error, of_loss) in zip(guesses, errors, strict=True)
+            if error <= most and of_loss <= most_of_loss
+        ]
+        if not fitting:
+            continue
+        ways = [guess.way for guess in fitting if guess.way]
+        recipe = _counted_by(fitting[0].recipe, ways, whole, samples) if ways else fitting[0].recipe
+        doubt = (
+            "The gradients of the first batch's parts add up only to within 0.1%. A small term of the loss "
+            "may couple samples, and each worker will work it out from its own, as under DDP."
+        )
+        return Splitting(recipe, doubt if most == _SMALL else "")
+    return None
 
 
-def _adds_up(whole: Pass, parts: list[Pass], weights: list[float], rounding: float) -> bool:
-    """`rounding` is the error allowed, as a share of the gradients' norms."""
-    weighed = [weight * part.gradient for weight, part in zip(weights, parts, strict=True) if weight]
-    error = (sum(weighed) - whole.gradient).norm()
-    return bool(error <= rounding * sum(gradient.norm() for gradient in weighed))
+def _errors(whole: Pass, guess: _Guess) -> tuple[float, float]:
+    """Of the gradient and of the loss, each as a share of its size."""
+    counted = [(weight, each) for weight, each in zip(guess.weights, guess.passes, strict=True) if weight]
+    gradients = [weight * each.gradient for weight, each in counted]
+    error = (sum(gradients) - whole.gradient).norm() / sum(gradient.norm() for gradient in gradients)
+    loss = sum(weight * each.loss for weight, each in counted)
+    return float(error), abs(loss - whole.loss) / (abs(whole.loss) or 1)
 
 
-def _counted_by(recipe: Recipe, ways: list[str], counts: dict[str, float], samples: int) -> Recipe:
+def _made_sure(
+    work: Work, recipe: Recipe, probe: Probe, whole: Pass, found: Splitting, config: Config
+) -> Splitting:
+    """A mask or a term may first show in a later batch. Two ways are exact even then, at a small cost."""
+    is_users = work.loss is not None and not is_pytorchs(work.loss)
+    if found.recipe.loss_is == "of whole batch" or _is_one_mean(whole):
+        return found
+    if is_users and (found.recipe.loss_is != "sum" or found.doubt):
+        has_one_shape = config.collate is None or found.doubt  # a collate may pad each pass differently
+        joined = probe.joined() if has_one_shape else None
+        is_small = joined and joined[1] * config.global_batch_size <= _MOST_SWAPPED
+        if is_small and found.recipe.loss_is != "of one pass":
+            return Splitting(replace(recipe, loss_is="of whole batch"), adds_up=found.adds_up)
+    are_all_means = set(whole.ends) <= {"cross-entropy", "other loss", "mean"}
+    if found.recipe.loss_is == "mean" and are_all_means and _has_means_to_share(work, whole):
+        follows_samples = found.doubt or "samples" in found.recipe.counted_by
+        if follows_samples or set(whole.ends) == {"cross-entropy"}:
+            return found._replace(recipe=replace(recipe, loss_is="shared means"))
+    return found
+
+
+def _is_one_mean(whole: Pass) -> bool:
+    """Then its divisor can be read in every batch."""
+    return whole.ends in (["cross-entropy"], ["other loss"])
+
+
+def _has_means_to_share(work: Work, whole: Pass) -> bool:
+    return "cross-entropy" in whole.ends and len(whole.ends) > 1 and not is_compiled(work.module)
+
+
+def _counted_by(recipe: Recipe, ways: list[str], whole: Pass, samples: int) -> Recipe:
     """The labels stand in for a divisor only if they give the very same number."""
-    divisor = counts[ways[0]]
-    ways = [way for way in ways if way not in OF_LABELS or counts[way] == divisor]
+    divisor = whole.counts[ways[0]]
+    ways = [way for way in ways if way not in OF_LABELS or whole.counts[way] == divisor]
     if ways == ["samples"]:
         return recipe
-    return replace(recipe, counted_by={way: counts[way] / samples or 1.0 for way in ways})
+    return replace(recipe, counted_by={way: whole.counts[way] / samples or 1.0 for way in ways})
 
 
-def _checked_count(counts: dict[str, float]) -> list[str]:
-    count = counts["given"]
-    if not 0 <= count < math.inf:
-        raise ConfigError(f"forward: it should return the loss, or (loss, count), and {count:g} is no count.")
-    return ["given"]
+def _check_count(whole: Pass, parts: list[Pass], batch: FirstBatch) -> None:
+    """Many a function returns (loss, accuracy)."""
+    count = whole.counts["given"]
+    of_parts = sum(part.counts["given"] for part in parts)
+    adds_up = batch.is_random or not parts or math.isclose(count, of_parts, rel_tol=1e-3)
+    is_nothing = count == 0 and whole.loss != 0 and math.isfinite(whole.loss) and not whole.ends[1:]
+    if not 0 <= count < math.inf or is_nothing or (count % 1 and not adds_up):
+        raise ConfigError(
+            f"forward: it should return the loss, or (loss, count), and {count:g} is not the number of terms "
+            "in that loss. To record a metric, use a callback."
+        )
 
 
 def _likeliest(recipe: Recipe, whole: Pass, parts: list[Pass], samples: int) -> Recipe:
-    """For a loss that is random even outside training, so that only its rough size tells anything."""
+    """For a loss that is random, or has nothing to count yet. Only its graph and its rough size can tell."""
+    for way, count in whole.counts.items():
+        is_constant = count and parts and all(part.counts.get(way) == count for part in parts)
+        if is_in_graph(way) and not is_constant:
+            return _counted_by(
+                recipe, [way, *(each for each in OF_LABELS if each in whole.counts)], whole, samples
+            )
     total = sum(part.loss for part in parts)
-    if abs(total - whole.loss) < abs(total / len(parts) - whole.loss) / 2:
+    if parts and abs(total - whole.loss) < abs(total / len(parts) - whole.loss) / 2:
         return replace(recipe, loss_is="sum")
-    grows = [
-        way for way, count in whole.counts.items() if any(part.counts.get(way) != count for part in parts)
-    ]
-    way = next((way for way in grows if way not in OF_LABELS), "samples")
-    same = [each for each in OF_LABELS if way != "samples" and each in whole.counts]
-    return _counted_by(recipe, [way, *same], whole.counts, samples)
-
-
-def _with_outputs_joined(work: Work, objective: Objective, batch: FirstBatch) -> Pass | None:
-    """The module on each part, and the loss on all of their outputs."""
-    if work.forward:
-        return None
-
-    def outcome() -> Outcome:
-        of_parts = [objective.outputs(part) for part in batch.parts()]
-        return Outcome(objective.loss(*tree_map(lambda *leaves: torch.cat(leaves), *of_parts)))
-
-    try:
-        return _pass(work, outcome, None, batch.size)
-    except Exception:  # they are not tensors with a row for each sample
-        return None
-
-
-@contextmanager
-def _norms_frozen(module: torch.nn.Module) -> Iterator[None]:
-    untracked = [norm for norm in norms_in(module) if norm.running_mean is None]
-    for norm in untracked:
-        dtype = torch.get_default_dtype() if norm.weight is None else norm.weight.dtype
-        norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
-        norm.running_var = torch.ones(norm.num_features, dtype=dtype)
-    try:
-        with modes_kept(module):
-            for norm in norms_in(module):
-                norm.eval()
-            yield
-    finally:
-        for norm in untracked:
-            norm.running_mean = norm.running_var = None
+    return recipe

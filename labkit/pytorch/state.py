@@ -14,7 +14,8 @@ class ModuleState:
 
     def __init__(self, work: Work, trained: dict[str, torch.nn.Parameter], changing: Collection[str]):
         """A frozen parameter that is `changing`, such as a moving average of another, counts as a buffer."""
-        self._changing = changing
+        self._changing = set(changing)
+        self._norms: dict[str, float] = {}  # of the frozen parameters
         self._work = work
         self._trained = {id(parameter): name for name, parameter in trained.items()}
 
@@ -37,12 +38,22 @@ class ModuleState:
         names = [name for name, source in self.sources().items() if source == f"frozen/{name}"]
         return {name: as_array(state[name].cpu()) for name in names}
 
+    def note_frozen(self) -> None:
+        """Before code runs that may change them."""
+        self._norms = self._norms or self._frozen_norms()
+
+    def notice_changes(self) -> None:
+        self._changing |= {
+            name for name, norm in self._frozen_norms().items() if norm != self._norms.get(name)
+        }
+
     def set(self, name: str, values: Array) -> None:
         """A buffer or a frozen parameter. A buffer that starts as None gets the type that was saved."""
-        path, _, attribute = name.rpartition(".")
-        if name.startswith(OF_LOSS):
+        prefix = OF_LOSS if name.startswith(OF_LOSS) else ""
+        if prefix not in self._work.modules():  # the run is resumed with another loss
             return
-        owner = self._work.module.get_submodule(path)
+        path, _, attribute = name.removeprefix(prefix).rpartition(".")
+        owner = self._work.modules()[prefix].get_submodule(path)
         tensor = getattr(owner, attribute, None)
         if isinstance(tensor, torch.Tensor):
             copy_into(tensor, values)
@@ -50,12 +61,23 @@ class ModuleState:
             device = next(self._work.module.parameters()).device
             setattr(owner, attribute, torch.tensor(values, device=device))
 
+    def _frozen_norms(self) -> dict[str, float]:
+        frozen = {
+            name: each for name, each in self._work.parameters().items() if id(each) not in self._trained
+        }
+        return {name: each.norm().item() for name, each in frozen.items() if each.is_floating_point()}
+
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Not those that are registered with `persistent=False`, which are caches."""
-        frozen = (each for each in self._work.module.named_parameters() if not each[1].requires_grad)
-        buffers: dict[str, torch.Tensor] = {name: each for name, each in frozen if name in self._changing}
-        for path, owner in self._work.module.named_modules():
-            for attribute, buffer in owner.named_buffers(recurse=False):
-                if attribute not in owner._non_persistent_buffers_set:
-                    buffers[f"{path}.{attribute}".removeprefix(".")] = buffer
+        parameters = self._work.parameters().items() if self._changing else ()
+        buffers: dict[str, torch.Tensor] = {
+            name: each
+            for name, each in parameters
+            if name in self._changing and id(each) not in self._trained
+        }
+        for prefix, module in self._work.with_state().items():
+            for path, owner in module.named_modules():
+                for attribute, buffer in owner.named_buffers(recurse=False):
+                    if attribute not in owner._non_persistent_buffers_set:
+                        buffers[prefix + f"{path}.{attribute}".removeprefix(".")] = buffer
         return buffers

@@ -42,6 +42,24 @@ class Together:
         joined = [torch.cat(column) for column in zip(*of_workers, strict=True)]
         return tree_unflatten(joined, structure)
 
+    def share_of(self, divisor: torch.Tensor, samples: int) -> torch.Tensor:
+        """This worker's part of all workers' divisors, if that were shared out by samples."""
+        total, all_samples = self._in_step([divisor.item() * (samples > 0), samples], has_ended=False)
+        return torch.tensor(total * max(samples, 1) / all_samples or 1.0, dtype=torch.float64)
+
+    def end_shares(self) -> None:
+        """After a pass's last `share_of`."""
+        self._in_step([0, 0], has_ended=True)
+
+    def _in_step(self, numbers: list[float], has_ended: bool) -> list[float]:
+        *totals, ended = self.plain_sum(torch.tensor([*numbers, has_ended], dtype=torch.float64)).tolist()
+        if ended not in (0, self._comm.size):
+            raise ValueError(
+                "the workers' passes do not all have the same cross-entropies. Work each out in every pass, "
+                "with ignore_index for the labels that are missing, or have forward= return (loss, count)"
+            )
+        return totals
+
     def share_changes(self, weights: torch.Tensor, before: torch.Tensor, counts: bool) -> None:
         """Give each weight the value that the forward pass of any worker has written to it."""
         changed = (weights != before) & counts

@@ -35,6 +35,10 @@ class Work:
         loss = self.forward if self.loss is None else self.loss
         return {"": self.module} | ({OF_LOSS: loss} if isinstance(loss, torch.nn.Module) else {})
 
+    def with_state(self) -> dict[str, torch.nn.Module]:
+        """As `modules`, less a loss of PyTorch's own, whose class weights are only a setting."""
+        return {prefix: each for prefix, each in self.modules().items() if not (prefix and is_pytorchs(each))}
+
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """A tied one comes once, under its first name."""
         found: dict[int, tuple[str, torch.nn.Parameter]] = {}
@@ -44,8 +48,10 @@ class Work:
         return dict(found.values())
 
     def state(self) -> dict[str, torch.Tensor]:
-        """The module's `state_dict`, and after it any parameters of the loss."""
-        entries = self.module.state_dict(keep_vars=True) | self.parameters()
+        """The module's `state_dict`, and after it the loss's."""
+        entries: dict[str, Any] = {}
+        for prefix, module in self.with_state().items():
+            entries |= module.state_dict(prefix=prefix, keep_vars=True)
         return {name: value for name, value in entries.items() if isinstance(value, torch.Tensor)}
 
     def start_training(self) -> None:
@@ -69,11 +75,19 @@ class Work:
         return _LocalUnpickler(io.BytesIO(content), classes).load()
 
 
+def is_pytorchs(loss: Any) -> bool:
+    return str(getattr(loss, "__module__", "")).startswith("torch")
+
+
 def uncompiled() -> AbstractContextManager[Any]:
     """Meanwhile, compiled modules run as plain ones. To compile for a few passes would take far longer."""
     if hasattr(torch.compiler, "set_stance"):  # from PyTorch 2.6 on
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return any(hasattr(part, "_orig_mod") for part in module.modules())
 
 
 class _Pickler(CodePickler):

@@ -27,7 +27,9 @@ def predict(run: RunHandle, samples: Any, model: Any, collate: Any, as_scores: b
     data = info.data
 
     batches: Any
-    if data["shape"] and not is_torch_dataset(samples):
+    if data["shape"] and is_torch_dataset(samples):
+        samples = [np.asarray(samples[row][0]) for row in range(len(samples))]
+    if data["shape"]:
         x = scaled(_features(samples, data), *_scaling(data))
         batches = (x[start : start + config.batch_size] for start in range(0, len(x), config.batch_size))
     else:
@@ -66,7 +68,9 @@ def _features(samples: Any, data: dict[str, Any]) -> Array:
         x = np.asarray(samples)
         is_finite = np.isfinite(x).all()
     except (TypeError, ValueError) as error:
-        raise DataError(f"predict takes an array of samples of shape {shape} ({error}).") from None
+        raise DataError(
+            f"predict takes an array of samples of shape {shape}, with no labels ({error})."
+        ) from None
     if not is_finite:
         raise DataError("predict: a feature is NaN or infinite.")
     if (

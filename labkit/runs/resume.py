@@ -49,12 +49,12 @@ class EarlierRun:
     @property
     def had_own_optimizer(self) -> bool:
         """Whether PyTorch made its updates."""
-        return "optimizer" in self._checkpoint.info[0]
+        return "own_optimizer" in self._checkpoint.info[0]
 
     @property
-    def tried_a_first_batch(self) -> bool:
-        """If not, its module was given floats and labels numbered from 0, and must get those again."""
-        return bool(self._info.pytorch)
+    def converted_all_data(self) -> bool:
+        """Runs of format 1 gave a module floats, and labels numbered from 0. It must get those again."""
+        return self._info.pytorch.get("only_converted", True)
 
     def had_optimizer(self, optimizer: Any) -> bool:
         return to_plain(optimizer) == self._info.settings["optimizer"]

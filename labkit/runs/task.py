@@ -69,7 +69,7 @@ def _pytorch_task(config: Config, earlier: EarlierRun | None) -> Task:
         suits_store = earlier.had_own_optimizer
     by_pytorch = not is_named or (config.optimizer in NAMED and config.dtype != "float16" and suits_store)
 
-    only_converted = earlier is not None and not earlier.tried_a_first_batch
+    only_converted = earlier is not None and earlier.converted_all_data
     prepared = prepare(config, traits_of(config.kvstore), by_pytorch, only_converted)
     blueprint = prepared.blueprint
     slots, has_memory = _state_of_rule(config) if is_named else (blueprint.slots, True)

@@ -38,9 +38,11 @@ class Assembly:
             info[0]["callbacks"] = replica.info["callbacks"]
         holders = [*enumerate(own), *((0, piece) for piece in [replica, *shards])]
         if states := [
-            each.info["optimizer"] | {"rank": rank} for rank, each in holders if "optimizer" in each.info
+            each.info["own_optimizer"] | {"rank": rank}
+            for rank, each in holders
+            if "own_optimizer" in each.info
         ]:
-            info[0]["optimizer"] = states
+            info[0]["own_optimizer"] = states
         for piece in shards:
             info[0]["t"] = info[0]["t"] | piece.info["t"]
         if not self.traits.in_step:

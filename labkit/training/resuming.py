@@ -63,7 +63,7 @@ class Resumption:
 
     def own_optimizer(self, rank: int) -> list[Any]:
         """The parts of the state that a model's own optimizer is to start from on this rank."""
-        saved = self.checkpoint.info[0].get("optimizer", [])
+        saved = self.checkpoint.info[0].get("own_optimizer", [])
         private = {each["rank"]: [each] for each in saved if each["private"]}
         common = [each for each in saved if not each["private"]]
         chosen = (self.same_layout and private.get(rank)) or common or private.get(0, [])

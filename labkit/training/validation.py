@@ -10,6 +10,7 @@ from labkit.comm.collectives import boundaries
 from labkit.comm.comm import Comm
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
+from labkit.data.split import Split
 from labkit.device import Cost, to_host
 from labkit.nn.model import Model
 from labkit.nn.network import SequentialModel
@@ -36,8 +37,8 @@ def validate(
         _average_buffers(comm, model)
     score = Score()
     if data.validation is not None:
-        cuts = boundaries(data.validation.length or 0, comm.size if shared else 1)
-        score = _score_rows(comm, model, data, range(cuts[comm.rank], cuts[comm.rank + 1]), config)
+        batches = _own_batches(model, data, config, comm.rank, comm.size if shared else 1)
+        score = _score_batches(comm, model, data.validation, batches, config.top_k)
     if shared:
         losses, score = _sum_over_workers(comm, losses, score)
     validation = Validation(_ratio(score.loss, score.terms), _ratio(score.first, score.labels))
@@ -53,19 +54,29 @@ def _ratio(total: float, count: float) -> float:
     return float(total / count) if count else math.nan
 
 
-def _score_rows(comm: Comm, model: Model, data: Dataset, rows: range, config: Config) -> Score:
+def _own_batches(model: Model, data: Dataset, config: Config, rank: int, workers: int) -> list[range]:
     assert data.validation is not None
-    cost = sum((layer.forward for layer in model.layers), Cost())
+    rows = range(data.validation.length or 0)
+    if model.needs_whole_batch:  # so the batches must not depend on the number of workers
+        return _cut(rows, config.global_batch_size)[rank::workers]
     size = config.batch_size  # the only one that is known to fit the user's own model
     if isinstance(model, SequentialModel):
         size = int(np.clip(_MOST_FEATURES // math.prod(data.shape), _SMALLEST_BATCH, _LARGEST_BATCH))
+    cuts = boundaries(len(rows), workers)
+    return _cut(rows[cuts[rank] : cuts[rank + 1]], size)
+
+
+def _cut(rows: range, size: int) -> list[range]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _score_batches(comm: Comm, model: Model, held_out: Split, batches: list[range], top_k: int) -> Score:
+    cost = sum((layer.forward for layer in model.layers), Cost())
     totals = np.zeros(len(Score._fields))
-    for start in rows[::size]:
-        stop = min(start + size, rows.stop)
-        with comm.work("validate", cost.for_batch(stop - start)):  # a span a batch shows that it is alive
-            model.samples = stop - start
-            batch = model.on_device(data.validation.batch(np.arange(start, stop)))
-            totals += model.score(batch, config.top_k)
+    for rows in batches:
+        with comm.work("validate", cost.for_batch(len(rows))):  # a span a batch shows that it is alive
+            model.samples = len(rows)
+            totals += model.score(model.on_device(held_out.batch(np.array(rows))), top_k)
     return Score(*totals)
 
 

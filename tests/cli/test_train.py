@@ -94,7 +94,7 @@ def test_every_setting_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         cli.main(["train", "--help"])
     flagged = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", capsys.readouterr().out)}
-    assert set(Config.model_fields) - flagged == {"loss"}  # which is code
+    assert set(Config.model_fields) - flagged == {"loss", "forward", "collate", "callbacks"}  # all code
 
 
 def test_a_flag_is_read_by_its_settings_type(parse):

@@ -8,7 +8,7 @@ import labkit
 
 torch = pytest.importorskip("torch")
 from plain_pytorch import PAIRS, X, Y, assert_same, batches, check, made, mlp, plainly, train  # noqa: E402
-from torch import optim  # noqa: E402
+from torch import nn, optim  # noqa: E402
 
 pytestmark = [pytest.mark.untimed, pytest.mark.usefixtures("warm_simulator")]
 
@@ -130,3 +130,13 @@ def test_a_callback_may_change_weights_where_there_is_no_server():
 def test_a_callbacks_bad_setting_is_named():
     with pytest.raises(labkit.RunError, match=r"lr=-1 is not valid"):
         labkit.train(callbacks=[lambda state: state.set(lr=-1)], cluster=VIRTUAL)
+
+
+def test_a_frozen_parameter_that_a_callback_changes_survives_a_restart():
+    def count(state):
+        state.model.count.data += 1
+
+    module = mlp()
+    module.register_parameter("count", nn.Parameter(torch.zeros(()), requires_grad=False))
+    run = train(module, callbacks=[count], steps=8, restarts=1, faults=labkit.Fault(rank=1, step=4))
+    assert run.weights["count"] == 8

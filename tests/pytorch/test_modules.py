@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import DATA, VIRTUAL
 
 import labkit
 
@@ -329,7 +330,7 @@ def test_what_cannot_be_done_is_refused_by_name(make, settings, message):
 
 def test_a_package_that_pip_put_in_the_working_folder_is_not_sent_as_code(tmp_path):
     files = {
-        "guarded.py": "from threading import Lock\nlock = Lock()\none = lambda comm: 1 - lock.locked()",
+        "guarded.py": "from threading import Lock\nlock = Lock()\ndef one(comm): return 1 - lock.locked()",
         "guarded-2.dist-info/RECORD": "guarded.py,,\n",
     }
     for name, text in files.items():
@@ -343,16 +344,126 @@ def test_a_package_that_pip_put_in_the_working_folder_is_not_sent_as_code(tmp_pa
     )
 
 
-def test_means_that_part_ways_after_the_first_batch_are_an_error():
-    labels = np.tile(Y, 10)
-    labels[151] = 3
+RARE = np.tile(Y, 10)
+RARE[151] = 3  # a label to ignore, which the first batch does not have
+MANY = list(zip(torch.from_numpy(np.tile(X, (10, 1))), torch.from_numpy(RARE), strict=True))
 
+
+def two_means(scores, labels):
+    return F.cross_entropy(scores, labels, ignore_index=3) + scores.square().mean()
+
+
+def in_forward(loss):
+    return lambda module, batch: loss(module(batch[0]), batch[1])
+
+
+def test_means_that_part_ways_after_the_first_batch_are_exact_or_an_error(runtime):
+    job = {"cluster": None, "workers": 2, "steps": 22} | runtime
+    check(mlp, MANY, forward=in_forward(two_means), **job)
+    check(mlp, MANY, loss=two_means, collate=None, **job)
+    with pytest.raises(labkit.RunError, match="adds up means over different things"):
+        train(mlp(), MANY, forward=in_forward(two_means), accumulate=2, **job)
+
+
+def test_cross_entropies_with_different_masks():
+    def both(scores, labels):
+        return F.cross_entropy(scores, labels, ignore_index=2) + F.nll_loss(
+            scores.exp(), labels, ignore_index=1
+        )
+
+    check(mlp, forward=in_forward(both))
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+@pytest.mark.parametrize("batch", [6, 30])
+def test_a_masked_mean_whose_divisor_is_kept_from_zero(kept, batch):
+    def masked(scores, labels):
+        mask = labels == kept
+        return (scores.square().sum(1) * mask).sum() / mask.sum().clamp(min=1)
+
+    check(mlp, forward=in_forward(masked), global_batch_size=batch, accumulate=2)
+
+
+class Routed(nn.Module):
+    """In training it has a term that couples samples, which its head of zeros hides at first."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.drop, self.head = nn.Linear(5, 4), nn.Dropout(0.1), nn.Linear(4, 3, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x, y):
+        scores = self.head(self.drop(self.router(x)))
+        return F.cross_entropy(scores, y) + (scores.mean(0).square().sum() if self.training else 0)
+
+
+def test_a_coupling_that_shows_only_in_training_and_only_later_is_refused():
+    with pytest.raises(labkit.ConfigError, match="not a mean over its samples"):
+        train(Routed(), forward=lambda module, batch: module(*batch))
+
+
+def test_an_accuracy_is_not_taken_for_a_count():
     def forward(module, batch):
         scores = module(batch[0])
-        return F.cross_entropy(scores, batch[1], ignore_index=3) + scores.square().mean()
+        return F.cross_entropy(scores, batch[1]), (scores.argmax(1) == batch[1]).float().mean()
 
-    with pytest.raises(labkit.RunError, match="adds up means over different things"):
-        train(mlp(), (np.tile(X, (10, 1)), labels), forward=forward, steps=22)
+    with pytest.raises(labkit.ConfigError, match="not the number of terms"):
+        train(made(mlp), forward=forward)
+
+
+def test_a_module_that_sets_itself_up_from_its_first_batch_is_refused():
+    class Centred(nn.Linear):
+        is_set = False
+
+        def forward(self, x):
+            if not self.is_set:
+                self.is_set = True
+                self.bias.data.copy_(-(x @ self.weight.T).mean(0))
+            return super().forward(x)
+
+    with pytest.raises(labkit.ConfigError, match="sets the weight bias from its first batch"):
+        train(Centred(5, 3))
+
+
+def test_the_validation_loss_of_a_whole_batch_is_the_same_on_any_number_of_workers():
+    def root(scores, labels):
+        return F.cross_entropy(scores, labels).sqrt()
+
+    runs = [train(made(mlp), loss=root, validation=(X, Y), workers=workers) for workers in (1, 3)]
+    one, three = (run.metrics.query("name == 'validation_loss'").value.tolist() for run in runs)
+    assert three == pytest.approx(one, abs=1e-5)
+
+
+def test_a_module_that_differentiates_by_its_inputs_is_validated():
+    def slope(module, batch):
+        x = batch[0].requires_grad_()
+        [gradient] = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+        return (gradient - 1).square().mean(), len(x)
+
+    assert "validation_loss" in set(check(mlp, forward=slope, validation=(X, Y)).metrics.name)
+
+
+def test_a_losss_buffers_are_resumed():
+    class Growing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, scores, labels):
+            self.calls += self.training
+            return F.cross_entropy(scores, labels) * self.calls
+
+    job = {"loss": Growing(), "workers": 1}
+    rest = train(made(mlp), **job, resume=train(made(mlp), **job, steps=2).path)
+    np.testing.assert_equal(rest.weights, train(made(mlp), **job).weights)
+
+
+def test_a_modules_checkpoint_of_format_1_trains_on_as_under_its_release():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(64, 3), nn.Tanh(), nn.Linear(3, 10))
+    more = labkit.train(resume=DATA / "run-v1-module", model=module, steps=4, cluster=VIRTUAL)
+    rest = labkit.train(resume=more.path, model=module, steps=6)
+    losses = [*more.steps.query("rank == 0").loss, *rest.steps.query("rank == 0").loss]
+    assert losses == pytest.approx([2.3019636, 2.3561881, 2.2327225], abs=1e-5)
 
 
 class Averaged(nn.Linear):

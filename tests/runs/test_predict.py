@@ -53,3 +53,13 @@ def test_a_profile_has_nothing_to_predict_with():
     run = labkit.train(model=labkit.Profile("resnet18"), steps=1, cluster=VIRTUAL)
     with pytest.raises(labkit.ConfigError, match="trained a model on data"):
         run.predict([[1]])
+
+
+def test_two_text_classes_suit_a_binary_loss_and_a_dataset_is_scaled_too():
+    torch = pytest.importorskip("torch")
+    x = RNG.normal(50, 10, (200, 1)).astype("float32")
+    job = {"loss": torch.nn.BCEWithLogitsLoss(), "epochs": 5, "cluster": VIRTUAL}
+    run = labkit.train(model=torch.nn.Linear(1, 1), dataset=(x, np.where(x[:, 0] > 50, "yes", "no")), **job)
+    assert "The loss gets 0 for 'no' and 1 for 'yes'." in run.notes
+    outputs = run.predict(torch.utils.data.TensorDataset(torch.tensor([[20.0], [80.0]])))
+    assert outputs[0] < 0 < outputs[1]
