@@ -28,7 +28,7 @@ from labkit.pytorch.randomness import (
     reseed,
     states_kept,
 )
-from labkit.pytorch.tensors import map_tensors
+from labkit.pytorch.tensors import are_equal
 
 Collate = Callable[[list[Any]], Any]
 
@@ -128,11 +128,7 @@ class Stream(Collated):
         """Whether two workers would get the same first samples."""
         with states_kept():
             batches = [self.batch(np.fromiter(self._start_of_stream(), object)) for _ in range(2)]
-        first: list[torch.Tensor] = []
-        second: list[torch.Tensor] = []
-        map_tensors(first.append, batches[0])
-        map_tensors(second.append, batches[1])
-        return all(map(torch.equal, first, second))
+        return are_equal(*batches)
 
     def _start_of_stream(self) -> Iterator[Any]:
         return (each.sample for each in itertools.islice(self.stream(seed=0), _PROBED))

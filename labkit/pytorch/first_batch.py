@@ -12,7 +12,7 @@ from labkit.data.split import Split
 from labkit.device import Array
 from labkit.pytorch.datasets import Indexed, Stream
 from labkit.pytorch.randomness import drawn_by
-from labkit.pytorch.tensors import to_device
+from labkit.pytorch.tensors import are_equal, to_device
 
 _LABELS_READ = 1024  # of a dataset that has to be read sample by sample
 
@@ -36,7 +36,7 @@ class FirstBatch:
         self.size = len(self._samples)
         first = max(self.size // 3, min(2, self.size // 2))  # one sample alone would trip a `squeeze()`
         self.part_sizes = [first, self.size - first]
-        self.is_random = bool(drawn_by(self.whole))
+        self.is_random = bool(drawn_by(self.whole)) or not are_equal(self.whole(), self.whole())
 
     def whole(self) -> Any:
         """Each call collates anew, as a module may change its batch."""

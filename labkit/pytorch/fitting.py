@@ -160,6 +160,8 @@ def _with_each_shape_of_targets(work: Work, recipe: Recipe, data: Dataset, batch
     are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
     if not are_tensors or outputs.shape == targets.shape or outputs.numel() != targets.numel():
         return [recipe]
+    if outputs.ndim == targets.ndim and outputs.squeeze().shape != targets.squeeze().shape:
+        return [recipe]  # one may be the other's transpose, which a reshape would scramble
     reshaped = replace(recipe, reshapes_targets=True)
     return [reshaped] if wants_numbers(work.loss) else [recipe, reshaped]
 

@@ -188,10 +188,15 @@ class WholeShare(OptimizerShare):
             parameter.grad = None
 
     def saved(self) -> Any:
-        return tree_map(_with_type, self._optimizer.state_dict())
+        """With any numbers that it keeps as attributes, which its `state_dict` leaves out."""
+        numbers = {
+            name: value for name, value in vars(self._optimizer).items() if type(value) in (int, float)
+        }
+        return {"numbers": numbers, "state_dict": tree_map(_with_type, self._optimizer.state_dict())}
 
     def restore(self, saved: Any) -> None:
-        state = tree_map(_from_typed, saved, is_leaf=_is_typed)
+        vars(self._optimizer).update(saved["numbers"])
+        state = tree_map(_from_typed, saved["state_dict"], is_leaf=_is_typed)
         self._optimizer.load_state_dict(state)
         # That has cast every tensor to its parameter's type, which is not always the one that it had.
         members = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]

@@ -75,3 +75,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type != "cpu" and hasattr(batch, "to"):  # a class of batch that knows its own tensors
         return batch.to(device)
     return map_tensors(lambda tensor: tensor.to(device), batch)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two batches have the same tensors. Here NaN is equal to NaN."""
+    ours: list[torch.Tensor] = []
+    theirs: list[torch.Tensor] = []
+    map_tensors(ours.append, first)
+    map_tensors(theirs.append, second)
+    pairs = zip(ours, theirs, strict=False)
+    return all(
+        torch.equal(one.to_dense().nan_to_num(), other.to_dense().nan_to_num()) for one, other in pairs
+    )

@@ -101,15 +101,18 @@ def two_groups(module):
 
 
 class Normalised(optim.Optimizer):
-    """It looks at all gradients at once, and keeps a count of its own in its groups."""
+    """It looks at all gradients at once, and keeps counts of its own."""
 
     def __init__(self, groups, lr):
         super().__init__(groups, {"lr": lr, "calls": 0})
+        self.steps = 0
 
     @torch.no_grad()
     def step(self):
         used = [each for group in self.param_groups for each in group["params"] if each.grad is not None]
         norm = torch.stack([each.grad.norm() for each in used]).norm() + 0.1
+        self.steps += 1
+        norm += 0.01 * self.steps
         for group in self.param_groups:
             group["calls"] += 1
             for parameter in (each for each in group["params"] if each.grad is not None):
