@@ -1,18 +1,19 @@
 """The batch on which the user's work is tried, whole and in two unequal parts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from labkit.data.dataset import Arrays
 from labkit.data.split import Split
 from labkit.device import Array
 from labkit.pytorch.datasets import Indexed, Stream
 from labkit.pytorch.randomness import drawn_by
-from labkit.pytorch.tensors import are_equal, to_device
+from labkit.pytorch.tensors import are_equal, map_tensors, to_device
 
 _LABELS_READ = 1024  # of a dataset that has to be read sample by sample
 
@@ -37,6 +38,11 @@ class FirstBatch:
         first = max(self.size // 3, min(2, self.size // 2))  # one sample alone would trip a `squeeze()`
         self.part_sizes = [first, self.size - first]
         self.is_random = bool(drawn_by(self.whole)) or not are_equal(self.whole(), self.whole())
+        if self.is_random and _has_a_row_each(collated := self.whole(), self.size):
+            # Its parts would draw other numbers than the whole, so they are cut from that.
+            self._samples = list(range(self.size))
+            self._collate = lambda rows: map_tensors(lambda tensor: tensor[rows], collated)
+            self.is_random = False
 
     def whole(self) -> Any:
         """Each call collates anew, as a module may change its batch."""
@@ -51,6 +57,11 @@ class FirstBatch:
 
     def _batch_of(self, samples: list[Any]) -> Any:
         return to_device(self._collate(copy.deepcopy(samples)), torch.device("cpu"))
+
+
+def _has_a_row_each(batch: Any, samples: int) -> bool:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return all(isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (samples,) for leaf in leaves)
 
 
 def _rows(length: int, size: int, extremes: list[int]) -> Array:

@@ -58,7 +58,8 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch, config: Config)
             _check_count(whole, parts, batch)
             return Splitting(_counted_by(recipe, ["given"], whole, batch.size))
 
-        is_steady = bool(parts) and whole.loss == loss and not batch.is_random
+        is_same = whole.loss == loss or (math.isnan(loss) and math.isnan(whole.loss))
+        is_steady = bool(parts) and is_same and not batch.is_random
         if is_steady and whole.gradient.isfinite().all() and whole.gradient.any():
             guesses = list(_guesses(work, recipe, probe, whole, parts, batch))
             found = _closest(work, whole, guesses, batch.size) or Splitting(
@@ -69,7 +70,7 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch, config: Config)
             doubt = (
                 f"The loss could not be checked on the first batch, and is taken to be a {likeliest.loss_is}."
             )
-            found = Splitting(likeliest, "" if _is_one_mean(whole) else doubt)
+            found = Splitting(likeliest, "" if is_steady and _is_one_mean(whole) else doubt)
         found = found._replace(adds_up=found.recipe.loss_is in ("mean", "sum"))
         return _made_sure(work, recipe, probe, whole, found, config) if config.accumulate == 1 else found
 
@@ -82,7 +83,7 @@ def _guesses(
         counts = [part.counts.get(way, 0) for part in parts]
         yield _Guess(recipe, parts, [count / (sum(counts) or 1) for count in counts], way)
     yield _Guess(replace(recipe, loss_is="sum"), parts, [1, 1])
-    if not _is_one_mean(whole) and (joined := probe.joined()):
+    if _has_users_loss(work) and (joined := probe.joined()):
         yield _Guess(replace(recipe, loss_is="of whole batch"), [joined[0]], [1])
     if _has_means_to_share(work, whole):
         shares = [size / batch.size for size in batch.part_sizes]
@@ -124,10 +125,9 @@ def _made_sure(
     work: Work, recipe: Recipe, probe: Probe, whole: Pass, found: Splitting, config: Config
 ) -> Splitting:
     """A mask or a term may first show in a later batch. Two ways are exact even then, at a small cost."""
-    is_users = work.loss is not None and not is_pytorchs(work.loss)
-    if found.recipe.loss_is == "of whole batch" or _is_one_mean(whole):
+    if found.recipe.loss_is == "of whole batch" or (_is_one_mean(whole) and not found.doubt):
         return found
-    if is_users and (found.recipe.loss_is != "sum" or found.doubt):
+    if _has_users_loss(work) and (found.recipe.loss_is != "sum" or found.doubt):
         has_one_shape = config.collate is None or found.doubt  # a collate may pad each pass differently
         joined = probe.joined() if has_one_shape else None
         is_small = joined and joined[1] * config.global_batch_size <= _MOST_SWAPPED
@@ -139,6 +139,10 @@ def _made_sure(
         if follows_samples or set(whole.ends) == {"cross-entropy"}:
             return found._replace(recipe=replace(recipe, loss_is="shared means"))
     return found
+
+
+def _has_users_loss(work: Work) -> bool:
+    return work.loss is not None and not is_pytorchs(work.loss)
 
 
 def _is_one_mean(whole: Pass) -> bool:

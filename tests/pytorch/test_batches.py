@@ -231,3 +231,16 @@ def test_augmentation_is_read_ahead_beside_dropout_and_still_repeats():
 def test_data_that_will_not_do_is_refused_by_name(dataset, settings, message):
     with pytest.raises((labkit.ConfigError, labkit.DataError), match=message):
         train(mlp(), dataset, **settings)
+
+
+def test_a_random_collate_does_not_hide_a_loss_that_couples_samples():
+    def jittered(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x + 1e-7 * torch.randn_like(x), y
+
+    def contrast(z, labels):
+        return F.cross_entropy(z @ z.T, torch.arange(len(z)))
+
+    check(mlp, PAIRS[:], collate=jittered, loss=contrast)
+    with pytest.raises(labkit.ConfigError, match="not a mean"):
+        train(mlp(), PAIRS, collate=jittered, forward=lambda module, batch: contrast(module(batch[0]), None))

@@ -90,6 +90,7 @@ LOSSES = {
     "squares": lambda out, y: F.mse_loss(out, F.one_hot(y, 3).double()),
     "summed": lambda out, y: F.cross_entropy(out, y, reduction="sum") / 10,
     "root of a mean": lambda out, y: F.cross_entropy(out, y).sqrt(),
+    "contrastive": lambda out, y: F.cross_entropy(out @ out.T, torch.arange(len(y))),
     "two means": lambda out, y: F.cross_entropy(out, y, WEIGHTS) + out.square().mean(),
 }
 
@@ -152,7 +153,7 @@ def must_be_refused(names, settings):
     """What the manual lists."""
     is_cut = settings["kvstore"] == "zero" or settings.get("servers", 1) > 1
     needs_whole = names["optimizer"] in ("Normalised", "Adafactor") or names["module"] == "clamping hook"
-    needs_all_outputs = names["loss"] in ("root of a mean", "two means")
+    needs_all_outputs = names["loss"] in ("root of a mean", "contrastive", "two means")
     clips_after_hook = names["module"] == "clamping hook" and settings["clip_norm"]
     return (is_cut and needs_whole) or (needs_all_outputs and settings["accumulate"] > 1) or clips_after_hook
 
