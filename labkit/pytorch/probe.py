@@ -43,6 +43,22 @@ class Probe:
     def whole(self) -> Pass:
         return self._on(self._batch.whole(), self._batch.size)
 
+    def last_bit(self) -> float:
+        """Of the coarsest type of weight, as a share of that weight."""
+        types = {each.dtype for each in self._work.module.parameters() if each.is_floating_point()}
+        return max((torch.finfo(dtype).eps for dtype in types), default=0.0)
+
+    def with_other_rounding(self) -> Pass:
+        """The whole batch again, with each weight moved by about its last bit."""
+        weights = [each.data for each in self._work.module.parameters() if each.is_floating_point()]
+        kept = [each.clone() for each in weights]
+        for each in weights:
+            each.mul_(1 + torch.finfo(each.dtype).eps * torch.randn(each.shape))
+        result = self.whole()
+        for each, values in zip(weights, kept, strict=True):
+            each.copy_(values)
+        return result
+
     def parts(self) -> list[Pass]:
         return [self._on(*each) for each in zip(self._batch.parts(), self._batch.part_sizes, strict=True)]
 

@@ -19,12 +19,19 @@ from labkit.pytorch.work import Work, is_compiled, is_pytorchs
 
 _MOST_SWAPPED = 1 << 20  # values of a batch's outputs that are worth swapping just to be sure
 
-# Errors, as shares of the gradient's norm
-_ROUNDINGS = (3e-6, 5e-5)  # in float32; an explanation that fits more closely is preferred
-_HALF_ROUNDINGS = (0.01, 0.1)
-_SMALL = 1e-3
-_KINK = 0.02  # rounding can tip a ReLU over, which changes the gradient but not the loss
-_LOSS_ROUNDING = 5e-6
+
+class _Error(NamedTuple):
+    """Each as a share of the thing's size."""
+
+    gradient: float
+    loss: float = math.inf
+
+
+_ROUNDINGS = (_Error(3e-6), _Error(5e-5))  # in float32
+_MOST_ROUNDING = 0.9
+_LOSS_ROUNDING = 2e-6
+_KINK = _Error(0.02, loss=5e-6)  # rounding can tip a ReLU over, which changes the gradient but not the loss
+_SMALL = _Error(1e-3)
 
 
 class Splitting(NamedTuple):
@@ -62,7 +69,7 @@ def how_it_splits(work: Work, recipe: Recipe, batch: FirstBatch, config: Config)
         is_steady = bool(parts) and is_same and not batch.is_random
         if is_steady and whole.gradient.isfinite().all() and whole.gradient.any():
             guesses = list(_guesses(work, recipe, probe, whole, parts, batch))
-            found = _closest(work, whole, guesses, batch.size) or Splitting(
+            found = _closest(probe, whole, guesses, batch.size) or Splitting(
                 replace(recipe, loss_is="of one pass")
             )
         else:
@@ -90,15 +97,13 @@ def _guesses(
         yield _Guess(replace(recipe, loss_is="shared means"), probe.parts_with_shared_means(), shares)
 
 
-def _closest(work: Work, whole: Pass, guesses: list[_Guess], samples: int) -> Splitting | None:
-    has_halves = any(parameter.dtype.itemsize < 4 for parameter in work.module.parameters())
+def _closest(probe: Probe, whole: Pass, guesses: list[_Guess], samples: int) -> Splitting | None:
     errors = [_errors(whole, guess) for guess in guesses]
-    tests = [(most, math.inf) for most in (_HALF_ROUNDINGS if has_halves else _ROUNDINGS)]
-    for most, most_of_loss in [*tests, (_KINK, _LOSS_ROUNDING), (_SMALL, math.inf)]:
+    for most in _tolerances(probe, whole):
         fitting = [
             guess
-            for guess, (error, of_loss) in zip(guesses, errors, strict=True)
-            if error <= most and of_loss <= most_of_loss
+            for guess, error in zip(guesses, errors, strict=True)
+            if error.gradient <= most.gradient and error.loss <= most.loss
         ]
         if not fitting:
             continue
@@ -112,13 +117,23 @@ def _closest(work: Work, whole: Pass, guesses: list[_Guess], samples: int) -> Sp
     return None
 
 
-def _errors(whole: Pass, guess: _Guess) -> tuple[float, float]:
-    """Of the gradient and of the loss, each as a share of its size."""
+def _tolerances(probe: Probe, whole: Pass) -> Iterator[_Error]:
+    """The tightest first, so that a guess which fits more closely is preferred."""
+    yield from _ROUNDINGS
+    # Half precision rounds far more, and some trained models magnify it a thousandfold. So measure it.
+    rounding = _errors(whole, _Guess(Recipe(), [probe.with_other_rounding()], [1]))
+    of_loss = max(rounding.loss, probe.last_bit(), _LOSS_ROUNDING)
+    for times in 1, 3, 10:
+        yield _Error(min(times * rounding.gradient, _MOST_ROUNDING), times * of_loss)
+    yield from (_KINK, _SMALL)
+
+
+def _errors(whole: Pass, guess: _Guess) -> _Error:
     counted = [(weight, each) for weight, each in zip(guess.weights, guess.passes, strict=True) if weight]
     gradients = [weight * each.gradient for weight, each in counted]
     error = (sum(gradients) - whole.gradient).norm() / sum(gradient.norm() for gradient in gradients)
     loss = sum(weight * each.loss for weight, each in counted)
-    return float(error), abs(loss - whole.loss) / (abs(whole.loss) or 1)
+    return _Error(float(error), abs(loss - whole.loss) / (abs(whole.loss) or 1))
 
 
 def _made_sure(

@@ -480,3 +480,15 @@ class Averaged(nn.Linear):
 def test_a_frozen_parameter_that_the_module_updates_survives_a_restart():
     with pytest.warns(UserWarning, match="updates its own worker's average"):
         check(Averaged, global_batch_size=15, restarts=1, faults=labkit.Fault(rank=1, step=3))
+
+
+def test_a_module_that_magnifies_rounding_is_not_refused_for_it():
+    class Touchy(nn.Linear):
+        """Its gradient is noise, and the noise depends on the batch's size, as a kernel's rounding does."""
+
+        def forward(self, x):
+            scores = super().forward(x) * (1 + 1e-7 * (len(x) % 2))
+            return scores + 1e-7 * torch.sin(1e6 * scores)
+
+    run = train(made(lambda: Touchy(5, 3)), forward=in_forward(F.cross_entropy), global_batch_size=15)
+    assert (run.status, run.notes) == ("finished", [])
