@@ -124,6 +124,7 @@ def _fit_data(work: Work, config: Config, data: Dataset, size: _Size) -> Fit:
         return Fit(data, batch, recipes)
     furthest = max(misfits, key=lambda misfit: misfit.rank)
     is_usual = not isinstance(data.train, Arrays) or data.train.dtype.startswith("float")
+    # Among equals, an error with floats and numbered classes is the likeliest to be the real one.
     furthest.rank += 0.2 * is_usual + 0.1 * bool(data.classes)
     raise furthest
 

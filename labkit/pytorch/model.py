@@ -16,7 +16,8 @@ from labkit.nn.score import Score
 from labkit.pytorch.aside import Aside
 from labkit.pytorch.batch_norm import norms_in, synchronise, with_too_few_samples
 from labkit.pytorch.gradients import GradientCollector
-from labkit.pytorch.modes import evaluating, modes_of, restore_modes
+from labkit.pytorch.loan import Loan
+from labkit.pytorch.modes import evaluating
 from labkit.pytorch.objective import Objective, Outcome
 from labkit.pytorch.parameters import FlatParameters, trained_parameters
 from labkit.pytorch.randomness import reseed, torch_generator
@@ -57,10 +58,10 @@ class TorchModel(Model):
         self._flat.from_module()
         self._gradients = GradientCollector(self._trained, layers, as_tensor(self.grads), recipe.holds_back)
         self._state = ModuleState(work, self._trained, recipe.changes_buffers)
+        self._loan = Loan(work, self._trained, self._flat, self._state)
         self._together: Together | None = None
         self._aside = Aside(on_greenlet=False)
         self._is_split = self._shares_changes = self._shares_means = self._gathers = False
-        self._is_lent = False  # to callbacks
 
         if recipe.loss_is == "sum" and not recipe.divides_sum:
             self.loss_is = "sum"
@@ -151,25 +152,10 @@ class TorchModel(Model):
             self._state.set(name, values)
 
     def for_callbacks(self) -> torch.nn.Module:
-        if not self._is_lent:
-            self._is_lent = True
-            self._flat.to_module()
-            self._flat.from_module()  # so that rounding to a narrower type is not taken for their doing
-            self._modes = modes_of(self._work.module)
-            self._state.note_frozen()
-        return self._work.module
+        return self._loan.lend()
 
     def after_callbacks(self) -> None:
-        self._is_lent = False
-        if self._modes[0][1] != self._work.module.training:  # as for a metric; a part's mode is left as set
-            restore_modes(self._modes)
-        self._state.notice_changes()
-        self._flat.from_module()
-        for name, parameter in self._work.parameters().items():
-            if parameter.requires_grad and name not in self._trained:
-                raise ValueError(
-                    f"a callback has added or unfrozen {name}; what is trained is settled at the start"
-                )
+        self._loan.take_back()
 
     def _run_forward(self, batch: Any) -> Outcome:
         together = self._together
@@ -205,9 +191,9 @@ class TorchModel(Model):
         recipe, samples = self._recipe, self.samples
         if recipe.loss_is == "sum" or not samples:
             return float(samples > 0), samples
-        terms = (
-            terms_in(outcome, batch, samples, recipe.counted_by, is_split) if recipe.counted_by else samples
-        )
+        if not recipe.counted_by:
+            return samples, samples
+        terms = terms_in(outcome, batch, samples, recipe.counted_by, is_split)
         return terms, terms
 
     def _run_backward(self, scale: float) -> None:

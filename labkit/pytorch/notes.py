@@ -39,6 +39,8 @@ def notes_on(
         yield "The classes are taken to be on axis 1 of the outputs, though the last would fit too."
     if (buffer := _own_buffer(work, recipe)) and config.workers * config.accumulate > 1:
         yield f"Each pass updates its own worker's {buffer}, as under DDP, and not one from the whole batch."
+    if getattr(config.model, "_compiled_call_impl", None):
+        yield "The workers' copies are not compiled by module.compile(); give torch.compile(module) instead."
     if not work.module.training and _has_training_mode(work.module):
         yield "The module is in eval mode, so dropout and batch norm are frozen. module.train() undoes it."
     if not isinstance(config.optimizer, str) and isinstance(config.lr, float):

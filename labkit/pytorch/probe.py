@@ -29,6 +29,11 @@ class Pass(NamedTuple):
     gradient: torch.Tensor
 
 
+class Joined(NamedTuple):
+    result: Pass
+    values_a_sample: int  # of the outputs and targets
+
+
 class Probe:
     """Use it within `steadied`."""
 
@@ -79,8 +84,8 @@ class Probe:
                 passes.append(self._on(part, samples))
         return passes
 
-    def joined(self) -> tuple[Pass, int] | None:
-        """The module on each part and the loss on all their outputs; and those outputs' values a sample."""
+    def joined(self) -> Joined | None:
+        """The module on each part and the loss on all their outputs."""
         if self._work.forward:
             return None
         try:
@@ -90,7 +95,7 @@ class Probe:
         except Exception:  # they are not tensors with a row for each sample
             return None
         values = sum(leaf.numel() for leaf in tree_leaves(outputs_and_targets))
-        return self._backward(outcome, None, self._batch.size), values // self._batch.size
+        return Joined(self._backward(outcome, None, self._batch.size), values // self._batch.size)
 
     def _on(self, batch: Any, samples: int) -> Pass:
         return self._backward(self._objective(batch), batch, samples)

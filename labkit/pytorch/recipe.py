@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+LossKind = Literal[
+    "mean",
+    "sum",
+    "shared means",  # several, whose divisors the workers share
+    "of whole batch",  # the workers swap their outputs, and each works it out
+    "of one pass",  # it cannot be split
+]
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -14,7 +22,7 @@ class Recipe:
     precision: str = "float32"  # the setting `dtype`
 
     # How the losses of several passes make that of the whole batch
-    loss_is: Literal["mean", "sum", "shared means", "of whole batch", "of one pass"] = "mean"
+    loss_is: LossKind = "mean"
     # The right ways to count a mean's terms, if they are not samples, each with its usual count a sample.
     counted_by: dict[str, float] = field(default_factory=dict)
     accumulates: bool = False  # a worker makes several passes a step

@@ -100,7 +100,7 @@ def test_a_random_summed_loss_is_known_for_a_sum():
     def noisy(module, batch):
         return (module(batch[0]) + 0.001 * torch.randn(3) - 2).square().sum()
 
-    with pytest.warns(UserWarning, match="taken to be a sum"):
+    with pytest.warns(UserWarning, match="taken for a sum"):
         check(mlp, forward=noisy, optimizer=lambda m: optim.SGD(m.parameters(), 0.001), tolerance=0.01)
 
 
