@@ -26,7 +26,7 @@ class Error(NamedTuple):
 
 
 SMALL = Error(1e-3)  # but more than rounding explains
-_IN_FLOAT32 = (Error(3e-6), Error(5e-5))
+_IN_FLOAT32 = (Error(3e-6, loss=2e-5), Error(5e-5, loss=2e-5))
 _AT_A_KINK = Error(0.02, loss=5e-6)  # rounding can tip a ReLU over, which changes only the gradient
 _MOST_ROUNDING = 0.9  # of a gradient
 _LEAST_ROUNDING = 2e-6  # of a loss

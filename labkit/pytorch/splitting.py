@@ -19,7 +19,7 @@ from labkit.pytorch.work import Work, is_compiled, is_pytorchs
 
 _MOST_SWAPPED = 1 << 20  # values of a batch's outputs that are worth swapping just to be sure
 _NEARLY = (
-    "The gradients of the first batch's parts add up only to within 0.1%. A small term of the loss may "
+    "The first batch's parts make its gradient only to within 0.1%. A small term of the loss may "
     "couple samples, and each worker will work it out from its own, as under DDP."
 )
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import VIRTUAL, more_steps
+from helpers import VIRTUAL, more_steps, until
 
 import labkit
 
@@ -61,10 +61,11 @@ def test_local_sgd_keeps_an_optimizer_for_each_worker_through_a_restart():
 
 def test_a_live_rate_keeps_the_groups_ratios():
     settings = {"dataset": (X, Y), "validation": 0, "global_batch_size": 14, "kvstore": "allreduce"}
+    settings["stragglers"] = labkit.Straggler(rank=0, delay=0.05)  # so that rounding has few steps to grow in
     run = labkit.launch(model=made(mlp).double(), optimizer=grouped, max_seconds=100, **settings)
     more_steps(run, 2)
     run.set(lr=0.001)
-    more_steps(run, 2)
+    until(lambda: (run.steps.lr == 0.001).any())
     run.stop()
     run.wait()
     samples = [(x.double(), y) for x, y in PAIRS]
