@@ -35,6 +35,7 @@ _DEFINED_IN = {
     "mystery": "course.mysteries",
     "spmd": "runs.spmd",
     "sweep": "tools.sweep",
+    "torchrun": "runs.torchrun",
     "train": "runs.launch",
 }
 _MODULES = ("kvstore", "nn", "optimizer")

@@ -27,6 +27,18 @@ class Slowdown(NamedTuple):
     factor: float = 1.0  # by which its work takes longer
 
 
+def slowdowns_of(stragglers: Sequence[Straggler], rank: int) -> dict[str, Slowdown]:
+    """What this rank suffers, by phase."""
+    slowdowns: dict[str, Slowdown] = {}
+    for straggler in stragglers:
+        if straggler.rank == rank:
+            so_far = slowdowns.get(straggler.phase, Slowdown())
+            slowdowns[straggler.phase] = Slowdown(
+                delay=so_far.delay + straggler.delay, factor=so_far.factor * straggler.factor
+            )
+    return slowdowns
+
+
 class Timeline:
     def __init__(self, role: str, rank: int, clock: Clock, recorder: Recorder):
         self.clock = clock
@@ -47,16 +59,10 @@ class Timeline:
 
     def slow_down(self, stragglers: Sequence[Straggler], has_servers: bool) -> None:
         """Adopt those of `stragglers` that name this rank, in place of any earlier ones."""
-        slowdowns: dict[str, Slowdown] = {}
-        for straggler in stragglers:
-            # Where there are servers, it is they that update the weights.
-            role = "server" if straggler.phase == "update" and has_servers else "worker"
-            if role == self._role and straggler.rank == self._rank:
-                so_far = slowdowns.get(straggler.phase, Slowdown())
-                slowdowns[straggler.phase] = Slowdown(
-                    delay=so_far.delay + straggler.delay, factor=so_far.factor * straggler.factor
-                )
-        self.slowdowns = slowdowns
+        # Where there are servers, it is they that update the weights.
+        is_server = self._role == "server"
+        of_this_role = [each for each in stragglers if is_server == (each.phase == "update" and has_servers)]
+        self.slowdowns = slowdowns_of(of_this_role, self._rank)
 
     def delay_once_a_step(self, seconds: float, phase: str, step: int, peer: int) -> None:
         """Sleep, unless this step has done so already: a phase comes round once for each layer or bucket."""

@@ -12,19 +12,24 @@ from labkit.predict.replay import Replay
 def changed(replay: Replay, changes: dict[str, Any]) -> Replay:
     """`changes` may mix a run's settings with those of a `VirtualCluster`."""
     changes = dict(changes)
-    cluster = changes.pop("cluster", replay.cluster)
-    if not isinstance(cluster, VirtualCluster):
-        raise ConfigError("what_if predicts on a labkit.VirtualCluster; to try a real one, use labkit.train.")
-    hardware = {name: changes.pop(name) for name in VirtualCluster.model_fields if name in changes}
-
     model = replay.model
-    if replay.timed_by_flops and ("gpu" in hardware or "tflops" in hardware):
+    if replay.timed_by_flops and ("gpu" in changes or "tflops" in changes):
         model = replay.timed_by_flops  # the measured times are of the old device
-        cluster = cluster.replace(memory_bandwidth=None, launch_time=None)
+        changes = {"memory_bandwidth": None, "launch_time": None} | changes
+    cluster = changed_cluster(replay.cluster, changes)
     model = changes.pop("model", model)
     if not isinstance(model, SizesOnlyBlueprint):
         raise ConfigError('what_if trains nothing, so its model is a Profile: try labkit.Profile("vgg16").')
-    return Replay(model, _still_valid(replay.settings, changes) | changes, cluster.replace(**hardware))
+    return Replay(model, _still_valid(replay.settings, changes) | changes, cluster)
+
+
+def changed_cluster(old: VirtualCluster, changes: dict[str, Any]) -> VirtualCluster:
+    """It takes the changes that are the cluster's out of `changes`."""
+    cluster = changes.pop("cluster", old)
+    if not isinstance(cluster, VirtualCluster):
+        raise ConfigError("what_if predicts on a labkit.VirtualCluster; to try a real one, use labkit.train.")
+    hardware = {name: changes.pop(name) for name in VirtualCluster.model_fields if name in changes}
+    return cluster.replace(**hardware)
 
 
 def _still_valid(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

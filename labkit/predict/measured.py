@@ -22,7 +22,7 @@ from labkit.kvstore.registry import traits_of
 from labkit.nn.model import LayerInfo
 from labkit.nn.sizes_only import SizesOnlyBlueprint
 from labkit.optimizer import OPTIMIZERS
-from labkit.predict.replay import Replay, as_bandwidth, final_settings, recorded_layers
+from labkit.predict.replay import Replay, as_bandwidth, as_latency, final_settings, recorded_layers
 from labkit.record.record import Record
 
 _BYTES = 4  # of a parameter
@@ -31,6 +31,7 @@ _MOST_FITS = 4  # virtual runs, to find a measured run's bandwidth
 _CLOSE_ENOUGH = 0.02  # of a step
 _NO_OVERHEADS: dict[str, Any] = {"gpu": "cpu", "launch_time": "0 us"}  # the measured times include them
 _IDEAL_LINKS: dict[str, Any] = {"latency": "0 us", "message_cost": "0 us", "link_efficiency": 1}
+MEASURED_HARDWARE = _NO_OVERHEADS | _IDEAL_LINKS
 
 
 def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
@@ -44,7 +45,7 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
     model = _timed_model(steady, layers, usual, samples=settings["batch_size"] * settings["accumulate"])
     nbytes = _BYTES * model.parameters
 
-    settings["stragglers"] = _slow_workers(steady, excess=own_work - usual)
+    settings["stragglers"] = slow_workers(steady, excess=own_work - usual)
     servers = evidence.servers(steady)
     if len(servers):
         slow_servers = _slow_servers(servers, steady.step)
@@ -58,25 +59,37 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
     timed_by_flops = SizesOnlyBlueprint(layers) if has_flops else None
     if steady.alone:  # no link was measured, so it gets the default network
         return Replay(model, settings, VirtualCluster(**_NO_OVERHEADS, **speeds), timed_by_flops)
-    cluster = VirtualCluster(**_NO_OVERHEADS, **_IDEAL_LINKS, **speeds)
-    waiting = max(steady.exposed, steady.step / 100)
-    return Replay(model, settings, cluster, timed_by_flops).with_bandwidth(2 * nbytes / waiting)
+    cluster = VirtualCluster(**MEASURED_HARDWARE, **speeds, bandwidth=first_guess(steady, 2 * nbytes))
+    return Replay(model, settings, cluster, timed_by_flops)
 
 
-def fit_bandwidth(replay: Replay, steady: SteadyState, simulate: Callable[[Replay], Record]) -> Replay:
-    """Adjust the bandwidth until the replay waits for communication as long as the run did."""
-    if steady.alone:
-        return replay
+def first_guess(steady: SteadyState, nbytes: float) -> str:
+    """The bandwidth at which a step's `nbytes` would take as long as the run waited."""
+    return as_bandwidth(nbytes / max(steady.exposed, steady.step / 100))
+
+
+def fit_bandwidth(
+    cluster: VirtualCluster, steady: SteadyState, simulate: Callable[[VirtualCluster], Record]
+) -> VirtualCluster:
+    """Adjust the bandwidth until a replay on the cluster waits for communication as long as the run did."""
+    if cluster.bandwidth is None:  # no link was measured
+        return cluster
     for _ in range(_MOST_FITS):
-        replayed = SteadyState(simulate(replay))
+        replayed = SteadyState(simulate(cluster))
         too_slow_by = replayed.step - steady.step
         if abs(too_slow_by) < _CLOSE_ENOUGH * steady.step:
             break
         wanted_wait = max(replayed.exposed - too_slow_by, replayed.exposed / 10, _INSTANT)
         factor = float(np.clip(replayed.exposed / wanted_wait, 0.2, 10))
         # Only part of a transfer is exposed, and that part changes faster than the whole: so go gently.
-        replay = replay.with_bandwidth(units.bytes_per_second(replay.cluster.bandwidth) * factor**0.8)
-    return replay
+        cluster = _with_quicker_links(cluster, factor**0.8)
+    return cluster
+
+
+def _with_quicker_links(cluster: VirtualCluster, factor: float) -> VirtualCluster:
+    bandwidth = units.bytes_per_second(cluster.bandwidth) * factor
+    latency = units.seconds(cluster.latency) / factor
+    return cluster.replace(bandwidth=as_bandwidth(bandwidth), latency=as_latency(latency))
 
 
 def _settings(steady: SteadyState, config: Config) -> dict[str, Any]:
@@ -143,7 +156,7 @@ def _worker_speeds(settings: dict[str, Any], nbytes: int, seconds: float) -> dic
     return {"memory_bandwidth": speed, "server_bandwidth": speed}
 
 
-def _slow_workers(steady: SteadyState, excess: pd.DataFrame) -> list[Straggler]:
+def slow_workers(steady: SteadyState, excess: pd.DataFrame) -> list[Straggler]:
     """`excess` is each worker's seconds in each phase, beyond those that the replay gives to all."""
     found = stragglers.straggler(steady)
     if found is None:

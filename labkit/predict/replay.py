@@ -1,7 +1,7 @@
 """A finished run as a model of sizes only on a virtual cluster, to be tried again with something changed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from labkit.analysis.summary import judged_hosts
@@ -22,9 +22,6 @@ class Replay:
     settings: dict[str, Any]  # all the others
     cluster: VirtualCluster
     timed_by_flops: SizesOnlyBlueprint | None = None  # of a measured run: its model, for trying another GPU
-
-    def with_bandwidth(self, bytes_per_second: float) -> "Replay":
-        return replace(self, cluster=self.cluster.replace(bandwidth=as_bandwidth(bytes_per_second)))
 
 
 def replay_of_virtual(record: Record, config: Config) -> Replay:
@@ -66,3 +63,7 @@ def recorded_layers(record: Record) -> list[LayerInfo]:
 
 def as_bandwidth(bytes_per_second: float) -> str:
     return f"{bytes_per_second / 1e6:.3f} MB/s"
+
+
+def as_latency(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} us"

@@ -87,3 +87,7 @@ def are_equal(first: Any, second: Any) -> bool:
     return all(
         torch.equal(one.to_dense().nan_to_num(), other.to_dense().nan_to_num()) for one, other in pairs
     )
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count()

@@ -21,6 +21,7 @@ class Output(NamedTuple):
     channel: str  # "stdout" or "stderr"; or with a level, the name of a logger
     text: str
     level: int | None = None
+    rank: int | None = None  # given for a script's output, which the record keeps
 
 
 @dataclass
@@ -33,6 +34,7 @@ class EventBatch:
     output: list[Output] = field(default_factory=list)
     faults: list[dict[str, Any]] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
+    notices: list[Any] = field(default_factory=list)
 
 
 class Recorder:
@@ -44,6 +46,7 @@ class Recorder:
         self.output: deque[Output] = deque()
         self.faults: deque[dict[str, Any]] = deque()  # those that have struck
         self.pieces: deque[Piece] = deque()  # of checkpoints
+        self.notices: deque[Any] = deque()  # for the caller's half of the program, and not for the record
 
     def add(self, row: Row) -> None:
         self.rows[TABLE_OF[type(row)]].append(row)
@@ -62,6 +65,7 @@ class Recorder:
             faults=_take_all(self.faults),
             changes=_take_all(self.changes),
             pieces=_take_all(self.pieces),
+            notices=_take_all(self.notices),
         )
 
 

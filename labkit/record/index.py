@@ -20,6 +20,7 @@ FORMAT = "labkit-run"
 VERSION = 2
 INDEX_FILE = "run.json"
 WEIGHTS_FILE = "weights.safetensors"
+OUTPUT_FILE = "output.log"  # plain text that only grows, so the index does not list it
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # it cannot lead out of the folder
 

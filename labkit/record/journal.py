@@ -22,6 +22,7 @@ from labkit.record.checkpoint import Checkpoint
 from labkit.record.index import (
     FORMAT,
     INDEX_FILE,
+    OUTPUT_FILE,
     VERSION,
     WEIGHTS_FILE,
     CheckpointEntry,
@@ -49,6 +50,7 @@ class Journal:
         self._index_written_at: int | None = None
         self._tables = {name: TableEntry.of(table) for name, table in record.tables.items()}
         self._rows_saved = dict.fromkeys(record.tables, 0)
+        self._lines_saved = 0
         self._file_numbers = {"part": count(), "checkpoint": count()}
         # What the next index lists:
         self._files: dict[str, FileEntry] = {}
@@ -73,6 +75,7 @@ class Journal:
         self._check_folder_is_ours()
         self._copy_unknown_files()
         self._write_rows()
+        self._write_output()
         self._write_weights(record.weights)
         self._write_checkpoint(checkpoint)
         index = self._index(info)
@@ -127,6 +130,12 @@ class Journal:
         if tensors:
             self._parts.append(self._write_numbered("part", tensors))
             self._rows_saved = rows_saved  # only now, so that the next flush tries again if the write fails
+
+    def _write_output(self) -> None:
+        if lines := self._record.output[self._lines_saved :]:
+            with open(self.folder / OUTPUT_FILE, "a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines)
+            self._lines_saved += len(lines)
 
     def _write_weights(self, weights: Tensors) -> None:
         if not weights or weights is self._weights_written:

@@ -17,6 +17,7 @@ from labkit.record.events import Columns, EventBatch
 from labkit.record.index import (
     FORMAT,
     INDEX_FILE,
+    OUTPUT_FILE,
     VERSION,
     WEIGHTS_FILE,
     Header,
@@ -114,6 +115,9 @@ def _read_record(folder: Path, index: Index) -> Record:
         record.weights = _read_weights(folder, index)  # first, since a live run may soon replace them
     for batch in _read_parts(folder, index):
         record.add(batch)
+    with _reading(folder / OUTPUT_FILE), suppress(FileNotFoundError):
+        output = (folder / OUTPUT_FILE).read_text("utf-8", errors="replace")
+        record.output = output.split("\n")[:-1]
     record.read_checkpoint = partial(read_checkpoint, folder, index.run_id)
     record.has_checkpoint = index.checkpoint is not None
     unknown_files = sorted(index.files.keys() - index.known_files())

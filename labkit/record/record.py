@@ -62,6 +62,11 @@ class RunInfo:
         return self.status in ("queued", "running")
 
     @property
+    def is_script(self) -> bool:
+        """Whether `torchrun` made it, or it is a prediction for such a run."""
+        return "script" in self.settings
+
+    @property
     def failures(self) -> list[Regroup]:
         """The regroups that were no change of size."""
         return [regroup for regroup in self.regroups if regroup.cause]
@@ -112,6 +117,7 @@ class Record:
         self.tables = tables  # a loaded run may have more tables and columns than this labkit declares
         self.unknown = Unknown()
         self.weights: dict[str, Any] = {}
+        self.output: list[str] = []  # the lines that a script has printed
         self.horizon = float("inf")  # of a live run: every rank has reported all up to this time
         self.unsaved: Checkpoint | None = None  # the latest, until a journal has written it
         self.read_checkpoint: Callable[[], Checkpoint | None] = lambda: None  # the latest on disk
@@ -131,6 +137,9 @@ class Record:
             for change in batch.changes:  # every worker reports a change; the first report stands
                 if all(known["id"] != change["id"] for known in self.info.changes):
                     self.info.changes = [*self.info.changes, change]
+            for output in batch.output:
+                if output.rank is not None:
+                    self.output += [f"[rank{output.rank}]: {line}" for line in _finished_lines(output.text)]
 
     def end(self) -> None:
         """No more batches will come."""
@@ -284,6 +293,15 @@ class Record:
             padded = [group + host_of_rank[len(group) :] for group in by_group]
             hosts[rows] = np.array(padded, object)[groups[rows], ranks[rows]]
         return hosts
+
+
+def _finished_lines(text: str) -> list[str]:
+    r"""As a terminal would leave them. A progress bar goes back to the start of its line, and writes over it.
+
+    >>> _finished_lines("10%\r100%\ndone\n5%\r")
+    ['100%', 'done']
+    """
+    return [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")[:-1]]
 
 
 def row_count(columns: Columns) -> int:

@@ -135,3 +135,27 @@ class CheckpointRow(NamedTuple):
     waiting: Annotated[Float64, "Seconds for which the rank waited for the last checkpoint to be written"]
     copying: Annotated[Float64, "Seconds for which it then stopped, to copy its state"]
     writing: Annotated[Float64, "Seconds that it took to hand the copy on, beside training"] = 0.0
+
+
+@table("memory", sorted_by=("time", "rank"))
+class MemoryRow(NamedTuple):
+    """What each worker of a script held at the end of a step, about twice a second."""
+
+    rank: Annotated[Int32, "The worker"]
+    time: Annotated[Float64, "When it was counted"]
+    kind: Annotated[Text, "`weights`, `gradients`, `optimizer`, or `other` for the rest of its peak so far"]
+    bytes: Annotated[Int64, "The bytes held"]
+
+
+@table("calls", sorted_by=("called", "rank"))
+class CallRow(NamedTuple):
+    """A row for each collective, send and receive of a script. `what_if` replays them."""
+
+    rank: Annotated[Int32, "The worker"]
+    step: Annotated[Int64, "The step that it belongs to"]
+    name: Annotated[Text, "Such as `allreduce` or `send`"]
+    bytes: Annotated[Int64, "The size of the whole tensor, before it is scattered or after it is gathered"]
+    group: Annotated[Text, "The ranks that take part, with spaces between; empty for all"]
+    peer: Annotated[Int32, "The root, or the other end, counted within the group"]
+    called: Annotated[Float64, "When the script made the call"]
+    waited: Annotated[Float64, "When it began to wait for the result"]

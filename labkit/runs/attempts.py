@@ -25,6 +25,13 @@ class Attempts:
     def note(self, event: Event) -> None:
         """It is told of every event, once the record has it."""
 
+    def check(self) -> None:
+        """Raise `RunError` if the events so far show that this attempt cannot go on."""
+
+    def replies(self) -> list[Change]:
+        """What it has to tell the ranks, in answer to the events so far. Each is given once."""
+        return []
+
     def returned(self, results: list[Any]) -> str | None:
         """The run's last status, or None for another attempt."""
         self._results.extend(results)

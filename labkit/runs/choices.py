@@ -1,10 +1,12 @@
 """The names that a setting takes, for the command's help and the dashboard's lists."""
 
 from collections.abc import Collection
+from typing import Any
 
 from labkit.comm.allreduce import ALGORITHMS
 from labkit.compression.compressors import COMPRESSORS
 from labkit.config.catalog import SETTINGS
+from labkit.errors import check_choice
 from labkit.kvstore.registry import STORES
 from labkit.optimizer import OPTIMIZERS
 
@@ -20,3 +22,9 @@ def choices_of(setting: str) -> list[str]:
     if SETTINGS[setting].kind != "string":
         return []
     return list(defined_by_code.get(setting, SETTINGS[setting].choices))
+
+
+def check_algorithm(algorithm: Any) -> None:
+    """It is an allreduce's name, or the user's own function."""
+    if not callable(algorithm):
+        check_choice("algorithm", algorithm, choices_of("algorithm"))

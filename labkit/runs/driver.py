@@ -163,6 +163,9 @@ class Driver:
                     if isinstance(event, events.Finished):
                         return event.results
                     self._write(event)
+                self._attempts.check()
+                for reply in self._attempts.replies():
+                    execution.send(reply)
             return None
         finally:
             with self._lock:

@@ -12,6 +12,7 @@ from labkit.analysis import summary
 from labkit.config.catalog import LIVE_SETTINGS
 from labkit.config.deployment import Deployment
 from labkit.config.plain import to_plain
+from labkit.config.script import Script
 from labkit.config.settings import Config, check_batch
 from labkit.errors import ConfigError, RunError
 from labkit.record.loading import holds_run
@@ -31,6 +32,7 @@ class RunHandle:
         self._latest = config  # with the live changes that have been asked for
         self._path = path
         self._driver = driver
+        self._results: list[Any] = []  # of a function that `torchrun` runs
 
     @classmethod
     def _of(cls, other: "RunHandle") -> Self:
@@ -75,8 +77,20 @@ class RunHandle:
                 raise ConfigError(f"{name} cannot change in a running job; {', '.join(LIVE_SETTINGS)} can.")
         if callable(changes.get("lr")) or changes.get("lr", 0) is None:
             raise ConfigError("In a running job, lr can be set to a number but not to a function or None.")
-        if self._driver is None or self._driver.ended.is_set() or not isinstance(self._latest, Config):
+        has_settings = isinstance(self._latest, Config | Script)
+        if self._driver is None or self._driver.ended.is_set() or not has_settings:
             raise RunError(f"The run is {self.status}, so its settings can no longer change.")
+        latest = self._latest = self._with(changes)
+        if changes:
+            self._driver.change(settings={name: to_plain(getattr(latest, name)) for name in changes})
+
+    def _with(self, changes: dict[str, Any]) -> Deployment:
+        """The latest settings with these changes, to which it may add one that follows from them."""
+        if isinstance(self._latest, Script):
+            if others := changes.keys() - {"stragglers"}:
+                raise ConfigError(f"{min(others)} is the script's own affair; only stragglers can change.")
+            return self._latest.changed(**changes)
+        assert isinstance(self._latest, Config)
         if "workers" in changes and changes.keys().isdisjoint({"batch_size", "global_batch_size"}):
             latest = self._resized(changes | {"global_batch_size": self._latest.global_batch_size})
         elif "workers" in changes:
@@ -85,9 +99,7 @@ class RunHandle:
         else:
             latest = self._latest.changed(**changes)
         check_batch(latest, self._record.info.data.get("train"))
-        self._latest = latest
-        if changes:
-            self._driver.change(settings={name: to_plain(getattr(latest, name)) for name in changes})
+        return latest
 
     def _resized(self, changes: dict[str, Any]) -> Config:
         """The settings with a new number of workers, if the cluster has room for them."""

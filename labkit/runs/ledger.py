@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from labkit.config.deployment import Deployment
 from labkit.config.settings import Config
 from labkit.data.sampler import Sampler
 from labkit.record.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ class Group:
 
 
 class Ledger:
-    def __init__(self, record: Record, config: Config):
+    def __init__(self, record: Record, config: Deployment):
         self._record = record
         self._config = config
         self._regrouping_since: float | None = None
@@ -124,6 +125,7 @@ class Ledger:
         self._record.add(recorder.drain())
 
     def _batch_at(self, step: int) -> int:
+        assert isinstance(self._config, Config), "a script's steps count only as far as every rank has rows"
         made = [change["batch"] for change in self._record.info.changes if change["step"] <= step]
         return made[-1] if made else self._config.global_batch_size
 

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from labkit.config.deployment import Deployment
+from labkit.config.script import Script
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, DataError, RunError
 from labkit.record.folders import is_run_folder
@@ -30,8 +31,8 @@ def open_run(path: str | os.PathLike[str]) -> RunHandle:
         return RunHandle(record, Config.from_json(record.info.settings), None)
     record = load_run(folder)
     info = record.info
-    kind = Config if "kvstore" in info.settings else Deployment  # a run of `spmd` has only the latter
     try:
+        kind = Script if info.is_script else Config if "kvstore" in info.settings else Deployment  # `spmd`'s
         config = kind.from_json(info.settings)
         abandoned = info.live and _has_died(info.owner)
     except (KeyError, TypeError, AttributeError) as error:

@@ -10,9 +10,9 @@ from labkit.compression.compressors import make_compressor
 from labkit.config.groups import ExchangeSettings, UpdateSettings
 from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.settings import Config, check_batch, check_failure_settings
-from labkit.errors import ConfigError, check_choice
+from labkit.errors import ConfigError
 from labkit.kvstore.registry import check_pairing, traits_of
-from labkit.runs.choices import choices_of
+from labkit.runs.choices import check_algorithm
 from labkit.runs.profile import Profile
 from labkit.runs.resume import LIMITS, EarlierRun
 from labkit.runs.task import Task, task_of
@@ -90,8 +90,7 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_exchange(settings: ExchangeSettings, dtype: str) -> None:
-    if not callable(settings.algorithm):
-        check_choice("algorithm", settings.algorithm, choices_of("algorithm"))
+    check_algorithm(settings.algorithm)
     check_pairing(settings)
     if make_compressor(settings.compression) and dtype == "float16":
         raise ConfigError(

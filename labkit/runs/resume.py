@@ -21,7 +21,10 @@ LIMITS = ("epochs", "steps", "max_seconds")
 def run_to_resume(resume: Any) -> RunHandle:
     if not isinstance(resume, RunHandle | str | os.PathLike):
         raise ConfigError(f"resume={resume!r:.80} is not valid: it should be a run, or the folder of one.")
-    return resume if isinstance(resume, RunHandle) else open_run(resume)
+    run = resume if isinstance(resume, RunHandle) else open_run(resume)
+    if run._record.info.is_script:
+        raise ConfigError(f"resume: {run.name} ran a script, which keeps its own checkpoints. Run it again.")
+    return run
 
 
 def cluster_of(run: RunHandle) -> VirtualCluster | None:

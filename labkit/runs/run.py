@@ -86,6 +86,26 @@ class Run(RunHandle):
         return self._record.frame("metrics")
 
     @property
+    def memory(self) -> "pd.DataFrame":
+        """Of a script: the bytes that each worker held, by kind, about twice a second."""
+        return self._record.frame("memory")
+
+    @property
+    def peak_memory(self) -> float:
+        """Of a script: the most bytes that any worker has held. NaN if none were counted."""
+        return float(self.memory.groupby(["rank", "time"])["bytes"].sum().max())
+
+    @property
+    def output(self) -> str:
+        """What a script has printed so far, with its rank before each line."""
+        return "".join(f"{line}\n" for line in list(self._record.output))
+
+    @property
+    def results(self) -> list[Any]:
+        """What the function that `torchrun` ran has returned, by rank. A saved run does not hold them."""
+        return list(self._results)
+
+    @property
     def changes(self) -> "pd.DataFrame":
         """A row for each live change, with the step and time at which it took effect."""
         import pandas as pd
@@ -126,7 +146,7 @@ class Run(RunHandle):
         """Throughput, loss and accuracy over time, and a timeline of the last steps."""
         from labkit.plots.figure import RunFigure, timeline_figure
 
-        if not isinstance(self._config, Config):
+        if not (isinstance(self._config, Config) or self._record.count("steps")):
             return timeline_figure(self._record)
         return RunFigure().draw([self._record])
 

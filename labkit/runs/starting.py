@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from labkit.compression.compressors import make_compressor
@@ -49,15 +50,19 @@ def start_run(
     for note in plan.task.data.notes if plan.task.data else ():
         warnings.warn(note, stacklevel=_CALLERS_LEVEL)
 
-    name = config.name or f"{datetime.now():%Y%m%d-%H%M%S}-{name_of(config.kvstore)}"
-    folder = new_run_folder(name) if saved else None
-    if folder and not config.name:
-        name = folder.name  # which has a number if the name was taken
+    title = name_of(config.kvstore)
+    name, folder = name_and_folder(config.name, title) if saved else (config.name or title, None)
     record = record_for(plan, name, runtime)
     journal = Journal(record, folder) if folder else None
     previous = after._driver if after else None
     driver = Driver(Recovery(job, plan, record), record, runtime, journal, previous)
     return RunHandle(record, config, folder, driver)
+
+
+def name_and_folder(name: str | None, title: str) -> tuple[str, Path]:
+    """A run with no `name` is called by the time and its `title`, and gets a number if that is taken."""
+    folder = new_run_folder(name or f"{datetime.now():%Y%m%d-%H%M%S}-{title}")
+    return name or folder.name, folder
 
 
 def job_for(plan: Plan, pace: float | None = None) -> Job:

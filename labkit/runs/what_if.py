@@ -1,5 +1,6 @@
 """Predictions: running what `predict` works out, on the virtual cluster."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,35 +11,38 @@ from labkit.analysis.steady import SteadyState
 from labkit.config.catalog import SPEED_SETTINGS
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, RunError
+from labkit.predict import script
 from labkit.predict.changes import changed
 from labkit.predict.fixes import usual_fixes
 from labkit.predict.measured import fit_bandwidth, replay_of_measured
 from labkit.predict.replay import Replay, replay_of_virtual
+from labkit.predict.script import ScriptReplay
 from labkit.record.record import Record
 from labkit.runs.handle import RunHandle
 from labkit.runs.opening import check_settings_are_known
 from labkit.runs.profile import Profile
+from labkit.runs.script_replay import start_replay
 from labkit.runs.starting import start_run
 
 _LONGEST_NAME = 100
-_replays: WeakKeyDictionary[RunHandle, Replay] = WeakKeyDictionary()  # fitting one takes several runs
+_AnyReplay = Replay | ScriptReplay
+_replays: WeakKeyDictionary[RunHandle, _AnyReplay] = WeakKeyDictionary()  # fitting one takes several runs
 
 
 def what_if(run: RunHandle, changes: dict[str, Any]) -> RunHandle:
     """Start the run again with these changes."""
-    replay = changed(_replay_of(run), changes)
     words = ", ".join(f"{name}={value}" for name, value in changes.items() if name != "name")
     name = f"what if {words or 'replayed'}"[:_LONGEST_NAME]
-    return start_run({"name": name} | _settings_of(replay), replay.cluster)
+    return _start(_changed(_replay_of(run), {"name": name} | changes), saved=True)
 
 
 def fixes(run: RunHandle) -> pd.DataFrame:
     replay = _replay_of(run)
     before = summary.throughput(_simulate(replay))
     rows = []
-    for fix in usual_fixes(replay):
+    for fix in script.usual_fixes(replay) if isinstance(replay, ScriptReplay) else usual_fixes(replay):
         try:
-            after = summary.throughput(_simulate(changed(replay, fix.changes)))
+            after = summary.throughput(_simulate(_changed(replay, fix.changes)))
         except ConfigError:  # it does not go with this run's other settings
             continue
         rows.append((fix.name, after / before, after, fix.changes, fix.catch))
@@ -46,8 +50,18 @@ def fixes(run: RunHandle) -> pd.DataFrame:
     return table.sort_values("speedup", ascending=False, kind="stable", ignore_index=True)
 
 
-def _simulate(replay: Replay) -> Record:
-    return start_run(_settings_of(replay), replay.cluster, saved=False).wait()._record
+def _changed(replay: _AnyReplay, changes: dict[str, Any]) -> _AnyReplay:
+    return script.changed(replay, changes) if isinstance(replay, ScriptReplay) else changed(replay, changes)
+
+
+def _start(replay: _AnyReplay, saved: bool) -> RunHandle:
+    if isinstance(replay, ScriptReplay):
+        return start_replay(replay, saved)
+    return start_run(_settings_of(replay), replay.cluster, saved=saved)
+
+
+def _simulate(replay: _AnyReplay) -> Record:
+    return _start(replay, saved=False).wait()._record
 
 
 def _settings_of(replay: Replay) -> dict[str, Any]:
@@ -57,22 +71,34 @@ def _settings_of(replay: Replay) -> dict[str, Any]:
     return replay.settings | {"model": model}
 
 
-def _replay_of(run: RunHandle) -> Replay:
+def _replay_of(run: RunHandle) -> _AnyReplay:
     if run not in _replays:
         _check_replayable(run)
         record = run._record
         if record.info.clock == "virtual" and record.info.cluster:  # a mystery hides its cluster
             _replays[run] = replay_of_virtual(record, run.config)
         else:
-            steady = SteadyState(record)
-            _replays[run] = fit_bandwidth(replay_of_measured(steady, run.config), steady, _simulate)
+            _replays[run] = _fitted_replay(SteadyState(record), run.config)
     return _replays[run]
+
+
+def _fitted_replay(steady: SteadyState, config: Any) -> _AnyReplay:
+    is_script = steady.record.info.is_script
+    replay = script.replay_of_script(steady) if is_script else replay_of_measured(steady, config)
+    fitted = fit_bandwidth(
+        replay.cluster, steady, lambda cluster: _simulate(replace(replay, cluster=cluster))
+    )
+    return replace(replay, cluster=fitted)
 
 
 def _check_replayable(run: RunHandle) -> None:
     info = run._record.info
     if info.live:
         raise RunError(f"The run is {run.status}; what_if needs one that has ended. Call run.wait() first.")
+    if info.is_script and info.clock == "virtual":
+        raise ConfigError("This is a prediction for a script. Call what_if on the script's own run.")
+    if info.is_script:
+        return
     if not isinstance(run.config, Config):
         raise ConfigError("what_if is for training runs, and this one has no steps.")
     check_settings_are_known(run, "what_if")

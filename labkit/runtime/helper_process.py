@@ -7,9 +7,9 @@ import sys
 from functools import partial
 from typing import Any, BinaryIO
 
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _STD_INPUT_HANDLE, _STD_OUTPUT_HANDLE = -10, -11  # Windows' numbers for them
-HELPERS_OWN_VARIABLES = (*_THREAD_LIMITS, "PYTHONPATH", "PYTHONIOENCODING")
+HELPERS_OWN_VARIABLES = (*THREAD_LIMITS, "PYTHONPATH", "PYTHONIOENCODING")
 
 
 def helper_command(module: str) -> list[str]:
@@ -18,7 +18,7 @@ def helper_command(module: str) -> list[str]:
 
 def helper_options() -> dict[str, Any]:
     """Arguments for `Popen`: pipes, one BLAS thread, the caller's imports, and none of its Ctrl-C."""
-    environment = os.environ | dict.fromkeys(_THREAD_LIMITS, "1")
+    environment = os.environ | dict.fromkeys(THREAD_LIMITS, "1")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, import_path()))
     environment["PYTHONIOENCODING"] = "utf-8"  # as the caller reads the log; Windows would use a code page
     options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
@@ -44,18 +44,18 @@ def outlast_sigterm(with_children: bool) -> None:
         os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 
 
-def take_pipes() -> tuple[BinaryIO, BinaryIO]:
+def take_pipes(output: int = 2) -> tuple[BinaryIO, BinaryIO]:
     """In a helper: move the pipes from and to the caller off the standard streams, and return them.
 
     A helper always has a read waiting on its input. Windows makes every other use of that pipe wait behind
     the read, and both a library that loads and a Python that starts look at their standard input. So they
-    would hang. Afterwards the standard input is empty, and stray output goes to the standard error.
+    would hang. Afterwards the standard input is empty, and the standard output is the file `output`.
     """
     from_caller = os.fdopen(os.dup(0), "rb")  # no child inherits what `os.dup` makes
     to_caller = os.fdopen(os.dup(1), "wb")
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
-    os.dup2(2, 1)
+    os.dup2(output, 1)
     if sys.platform == "win32":
         import ctypes
         import msvcrt

@@ -22,7 +22,7 @@ def capture_output() -> None:
 
 def show_output(outputs: Iterable[Output]) -> None:
     """In the caller, whose own logging decides what to show, and where."""
-    for channel, text, level in outputs:
+    for channel, text, level, _ in outputs:
         if level is not None:
             logging.getLogger(channel).log(level, "%s", text)
         elif stream := getattr(sys, channel):  # a program with no console has none

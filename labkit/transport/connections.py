@@ -25,7 +25,7 @@ class Connections:
         read_frame: FrameReader,
     ):
         self.contacts: Sequence[Contact] = ()  # by address; set before anything is sent
-        self._options = options
+        self.options = options
         self._threads = threads
         self._waits = waits
         self._failures = failures
@@ -48,7 +48,7 @@ class Connections:
         return self._senders.copy()
 
     def report_broken(self, peer: int, error: OSError) -> None:
-        self._failures.lost_peer(f"a broken connection to {name_of(peer, self._options.workers)} ({error})")
+        self._failures.lost_peer(f"a broken connection to {name_of(peer, self.options.workers)} ({error})")
 
     def close(self) -> None:
         """Have every thread end. The rank's waits must have been aborted, so that no new one can start."""
@@ -61,7 +61,7 @@ class Connections:
         self._senders.clear()
 
     def _connect(self, peer: int) -> None:
-        options, contact = self._options, self.contacts[peer]
+        options, contact = self.options, self.contacts[peer]
         with self._lock:
             self._waits.check_running()
             if peer in self._senders:  # another lane got here first

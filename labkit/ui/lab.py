@@ -38,6 +38,8 @@ _DEFAULT_JOB = {"model": "mlp-wide", "bucket_mb": 1, "lr": 0.01}
 _PACE = 40  # virtual steps played in a real second
 _PROFILE_PACE = 4
 _POLL_SECONDS = 0.1
+_OUTPUT_LINES = 8
+_PANELS = ("More settings", "Evidence", "Saved runs")
 _CLOSED = "This Lab has been closed, or its cell was run again; make a new one."
 
 
@@ -47,9 +49,19 @@ class _Launch(NamedTuple):
 
 
 class Lab:
-    """Controls and live plots for training runs. It takes the same settings as `launch`."""
+    """Controls and live plots for training runs. It takes the same settings as `launch`.
 
-    def __init__(self, *, cluster: Any = None, **settings: Any):
+    Given a `run`, live or not, it shows that one, and has no controls but Stop.
+    """
+
+    def __init__(self, run: Run | None = None, /, *, cluster: Any = None, **settings: Any):
+        if run is not None and not isinstance(run, Run):
+            raise ConfigError(
+                f"Lab takes a run, as in Lab(labkit.load(path)), or settings by name; got {run!r:.80}."
+            )
+        if run and (cluster is not None or settings):
+            raise ConfigError("Lab(run) shows a run that has its settings already, so it takes no others.")
+        self._only_shows = run is not None
         settings = _with_defaults(settings)
         config = make_plan(settings, runtime_for(cluster)).config
         self._history = History()
@@ -64,16 +76,21 @@ class Lab:
         self._verdict = Verdict()
         self._guesses = widgets.HTML().add_class("labkit-guesses")
         self._python = widgets.HTML().add_class("labkit-python")
+        self._output = widgets.HTML().add_class("labkit-output")
         self._saved = SavedRuns(self._plot_only, self._attempt)
         self._panels = widgets.Accordion(
             [self._controls.advanced, self._verdict.evidence, self._saved.box],
-            titles=["More settings", "Evidence", "Saved runs"],
+            titles=_PANELS,
         )
         self._box = self._lay_out()
         self._snapshot = notebook.Snapshot()
 
         self._connect()
-        self._describe_controls()
+        if run:
+            self._hide_controls()
+            self._watch(run)
+        else:
+            self._describe_controls()
         self._draw()
         notebook.when_cell_runs_again(self.close)
         atexit.register(self._finish_frame)
@@ -92,14 +109,16 @@ class Lab:
         """What the Start button does: stop any current run, and launch one from the controls."""
         if self._closed:
             raise RunError(_CLOSED)
+        if self._only_shows:
+            raise RunError(
+                "This Lab shows a run that it did not start. To start one, make a Lab with no run."
+            )
         launch = self._next_launch()
         pace = _PROFILE_PACE if isinstance(launch.settings["model"], Profile) else _PACE
         run = start(launch.settings, launch.cluster, pace, after=self._history.live)
-        self._history.add(run)
         self._launched = launch
+        self._watch(run)
         self._describe_controls()
-        self._show_status(run)
-        threading.Thread(target=self._follow, args=(run,), name="labkit-lab", daemon=True).start()
         return run
 
     def stop(self) -> None:
@@ -108,8 +127,9 @@ class Lab:
             run.stop()
 
     def close(self) -> None:
-        """Stop any run, and free the widgets and plots. `runs` still has them all."""
-        self.stop()
+        """Stop any run that it started, and free the widgets and plots. `runs` still has them all."""
+        if not self._only_shows:
+            self.stop()
         with self._showing:
             if self._closed:
                 return
@@ -126,7 +146,22 @@ class Lab:
             return
         display(self._box)
         self._snapshot.show(self._plots.image.value)
-        runtime_for(self._controls.cluster()).warm_up(self._ranks())
+        if not self._only_shows:
+            runtime_for(self._controls.cluster()).warm_up(self._ranks())
+
+    def _watch(self, run: Run) -> None:
+        self._history.add(run)
+        self._show_status(run)
+        threading.Thread(target=self._follow, args=(run,), name="labkit-lab", daemon=True).start()
+
+    def _hide_controls(self) -> None:
+        """They stay among its widgets, to be closed with the rest."""
+        toolbar = self._toolbar
+        for widget in self._controls.main, toolbar.start, toolbar.clear, toolbar.preset, self._python:
+            widget.layout.display = "none"
+        notebook.close_all(self._controls.advanced)
+        self._panels.children = self._panels.children[1:]
+        self._panels.titles = _PANELS[1:]
 
     def _lay_out(self) -> Any:
         style_sheet = widgets.HTML(render("dashboard/style.html"), layout={"display": "none"})
@@ -139,6 +174,7 @@ class Lab:
             self._verdict.line,
             self._guesses,
             self._python,
+            self._output,
             self._panels,
             style_sheet,
         ]
@@ -249,7 +285,9 @@ class Lab:
     def _show_status(self, run: Run) -> None:
         with self._showing:
             self._toolbar.show_status(run._record)
-            self._show_python()
+            self._output.value = render("dashboard/output.html", lines=run._record.output[-_OUTPUT_LINES:])
+            if not self._only_shows:
+                self._show_python()
             if run.error:
                 self._show_error(run.error.summary)
 

@@ -30,9 +30,8 @@ class SavedRuns:
     def refresh(self) -> None:
         """List the training runs that are on disk now, newest first, and keep those chosen that remain."""
         chosen = self._list.value
-        runs = {
-            folder: info for folder, info in saved_runs(_MOST_LISTED).items() if "kvstore" in info.settings
-        }
+        saved = saved_runs(_MOST_LISTED).items()
+        runs = {folder: info for folder, info in saved if "kvstore" in info.settings or info.is_script}
         self._list.options = [(f"{folder.name}: {_describe(info)}", folder) for folder, info in runs.items()]
         self._list.value = [folder for folder in chosen if folder in runs]
 
@@ -53,4 +52,4 @@ class SavedRuns:
 
 def _describe(info: RunInfo) -> str:
     workers = counted(info.settings["workers"], "worker")
-    return f"{info.settings['kvstore']}, {workers}, {info.clock}, {info.status}"
+    return f"{info.settings.get('kvstore', 'a script')}, {workers}, {info.clock}, {info.status}"

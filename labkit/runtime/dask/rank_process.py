@@ -133,7 +133,8 @@ class RankProcess:
         batch = self._recorder.drain()
 
         progress = sum(rank.transport.endpoint.progress for rank in self._ranks)
-        active = any(table != "usage" for table in batch.tables) or progress != self._progress
+        has_rows = any(table != "usage" for table in batch.tables)
+        active = has_rows or bool(batch.notices) or progress != self._progress
         states = {
             rank.address: rank.state(rank.address in finished, with_stalls=not active) for rank in self._ranks
         }
@@ -176,6 +177,7 @@ class RankProcess:
         if request.time is not None:
             rank.transport.clock.run_on_from(request.time)
         rank.context.expect(request.faults)
+        rank.context.report_now = self._on_news
         rank.context.on_fault = lambda fault: self._on_news()  # the caller kills, once it has our last rows
         return rank
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,11 +28,13 @@ class UsageMeter:
         self._bus_id = bus_id  # of its GPU
         self._last_cpu_seconds = _host_cpu_seconds()
 
-    def sample(self, now: float, ranks: Iterable[RankContext]) -> list[UsageRow]:
+    def sample(self, now: float, ranks: Sequence[RankContext]) -> list[UsageRow]:
         """A row for each rank. They share a process, so they all get the same numbers."""
-        cpu_seconds = time.process_time()
+        try:
+            cpu_seconds, memory = self._cpu_seconds_and_memory(ranks[0].child)
+        except psutil.Error:  # the child has ended
+            return []
         host_load = self._host_load()
-        memory = self._process.memory_info().rss
         gpu_load, gpu_memory = self._gpu_load_and_memory()
         return [
             UsageRow(
@@ -47,6 +49,13 @@ class UsageMeter:
             )
             for context in ranks
         ]
+
+    def _cpu_seconds_and_memory(self, child: int | None) -> tuple[float, int]:
+        if child is None:
+            return time.process_time(), self._process.memory_info().rss
+        process = psutil.Process(child)
+        times = process.cpu_times()
+        return times.user + times.system, process.memory_info().rss
 
     def _host_load(self) -> float:
         """The share of its cores' time that was not idle, since the last call."""

@@ -1,0 +1,96 @@
+"""`backend="labkit"`: a script's collectives over `Comm`.
+
+The script makes its process groups as ever, and they say who takes part. Only the bytes go another way.
+"""
+
+import pickle
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+
+from labkit.comm.comm import Comm
+from labkit.comm.endpoint import Handle
+from labkit.pytorch.script import over_comm
+from labkit.pytorch.script.link import Link
+from labkit.pytorch.script.operations import Operation
+
+
+class Backend:
+    """`on_error` is told of an exception on a thread of ours."""
+
+    def __init__(self, link: Link, comm: Comm, on_error: Callable[[BaseException], None]):
+        self._link = link
+        self._comm = comm
+        self._on_error = on_error
+        self._algorithm = pickle.loads(link.start.command.algorithm)
+        self._groups: dict[tuple[str, tuple[int, ...]], Comm] = {}
+        self._latest: dict[Comm, Handle] = {}  # what each group's lane was last given
+        self._receivers: dict[tuple[str, int], threading.Thread] = {}  # the latest, by tag and source
+
+    def takes(self, operation: Operation) -> bool:
+        if operation.example.device.type != "cpu":
+            self._link.note("Tensors on a GPU go by the script's own backend, and not by labkit's.")
+            return False
+        if operation.example.layout != torch.strided:
+            self._link.note("Sparse tensors go by the script's own backend, and not by labkit's.")
+            return False
+        return True
+
+    def start(self, operation: Operation, ranks: tuple[int, ...]) -> dist.Work:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        if operation.name in ("send", "recv"):
+            self._start_message(operation, ranks, future)
+        else:
+            self._start_collective(operation, ranks, future)
+        return _create_work_from_future(future)
+
+    def _start_collective(self, operation: Operation, ranks: tuple[int, ...], future: Any) -> None:
+        """A group's collectives run in order on its lane. One that the script waits for can skip the lane."""
+        key = operation.group.group_name, ranks
+        if key not in self._groups:
+            self._groups[key] = self._comm.group(ranks, operation.group.group_name)
+        comm = self._groups[key]
+        run = partial(
+            _run, partial(over_comm.run_collective, comm, operation, self._algorithm), operation, future
+        )
+        is_idle = comm not in self._latest or self._latest[comm].done
+        if is_idle and not operation.is_async:
+            run()
+        else:
+            self._latest[comm] = comm.spawn(run)
+
+    def _start_message(self, operation: Operation, ranks: tuple[int, ...], future: Any) -> None:
+        if operation.peer < 0:
+            raise NotImplementedError('with backend="labkit", recv and irecv need a src')
+        tag = f"{operation.group.group_name} {operation.arguments['tag']}"
+        comm = self._comm.group(ranks, tag)
+        if operation.name == "send":
+            _run(partial(over_comm.send, comm, operation), operation, future)
+            return
+
+        # A receive must not hold up those from other ranks, or with other tags. So each has a thread.
+        key = tag, operation.peer
+        earlier = self._receivers.get(key)
+
+        def receive() -> None:
+            try:
+                if earlier:
+                    earlier.join()
+                _run(partial(over_comm.receive, comm, operation), operation, future)
+            except Exception as error:
+                self._on_error(error)
+
+        self._receivers = {key: thread for key, thread in self._receivers.items() if thread.is_alive()}
+        self._receivers[key] = threading.Thread(target=receive, name="labkit-receiver", daemon=True)
+        self._receivers[key].start()
+
+
+def _run(function: Callable[[], None], operation: Operation, future: Any) -> None:
+    with torch.inference_mode(operation.example.is_inference()), torch.no_grad():
+        function()
+    future.set_result(operation.outputs)

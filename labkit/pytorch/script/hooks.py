@@ -1,0 +1,169 @@
+"""Where PyTorch tells of a script's batches, passes and updates. The arithmetic stays as it is."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._dynamo.eval_frame import skip_code
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import optimizer as optimizers
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from labkit.pytorch.script.collectives import Collectives
+from labkit.pytorch.script.memory import local_part
+from labkit.pytorch.script.samples import first_tensor
+from labkit.pytorch.script.steps import Steps
+from labkit.pytorch.script.wrapping import untraced, wrap
+
+
+class Hooks:
+    """Only the outermost of nested calls counts, and only on the main thread of the script's own process."""
+
+    def __init__(self, steps: Steps, collectives: Collectives):
+        self._steps = steps
+        self._phases = steps.phases
+        self._collectives = collectives
+        self._main_thread = threading.main_thread().ident
+        self._is_inside = False  # a loader, a module or a backward pass
+        self._updating: torch.optim.Optimizer | None = None
+        self._unscaled: torch.Tensor | None = None  # the loss that a scaler was last given
+        self._epochs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of each loader, and each iterator
+
+    def install(self) -> None:
+        self._wrap_modules()
+        wrap(DataLoader, "__iter__", self._start_epoch)
+        wrap(_BaseDataLoaderIter, "__next__", self._load)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch, "save", self._save)
+        wrap(GradScaler, "scale", self._scale)
+        wrap(GradScaler, "update", self._update_scale)
+        wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        optimizers.register_optimizer_step_pre_hook(_outside_graphs(self._before_update))
+        optimizers.register_optimizer_step_post_hook(_outside_graphs(self._after_update))
+        if hasattr(os, "register_at_fork"):  # as a DataLoader's workers are
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_main_thread", None))
+
+    def _is_outermost(self) -> bool:
+        return not self._is_inside and threading.get_ident() == self._main_thread
+
+    def _wrap_modules(self) -> None:
+        """PyTorch's own hooks for all modules would slow every layer, and split `torch.compile`'s graphs."""
+        call = torch.nn.Module.__call__
+        is_compiling = torch.compiler.is_compiling
+        begin, end = untraced(self._begin_forward), untraced(self._end_forward)
+
+        def __call__(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._is_inside or not begin(args[0], args[1:], kwargs):
+                return call(*args, **kwargs)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                end()
+
+        skip_code(__call__.__code__)  # so that it is the module that gets compiled, and not this
+        torch.nn.Module.__call__ = __call__  # type: ignore[method-assign]
+
+    def _begin_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+        """Whether it counts. A module with no weights, such as a loss or a transform, does not."""
+        weight = next(module.parameters(), None) if self._is_outermost() else None
+        if weight is None:
+            return False
+        self._phases.marks.follow(weight.device)
+        first_input = first_tensor((args, kwargs))
+        if self._steps.forward(module, first_input):
+            self._collectives.begin_forward(first_input)
+        self._is_inside = True
+        return True
+
+    def _end_forward(self) -> None:
+        """Training's forward phase goes on until the backward pass, so it has the loss in it."""
+        self._is_inside = False
+        self._collectives.end_forward()
+        if self._phases.current == "validate":
+            self._phases.enter("other")
+
+    def _start_epoch(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+        epoch = self._epochs[loader] = self._epochs.get(loader, -1) + 1
+        iterator = self._as_data(start, loader, None, epoch)
+        self._epochs[iterator] = epoch
+        return iterator
+
+    def _load(self, load: Callable[..., Any], iterator: Any) -> Any:
+        batch_size = getattr(iterator._index_sampler, "batch_size", None)
+        return self._as_data(load, iterator, batch_size, self._epochs.get(iterator, 0))
+
+    def _as_data(self, function: Callable[..., Any], owner: Any, batch_size: int | None, epoch: int) -> Any:
+        if not self._is_outermost():
+            return function(owner)
+        outer = self._phases.current
+        self._steps.load(batch_size, epoch)
+        self._is_inside = True
+        try:
+            return function(owner)
+        finally:
+            self._is_inside = False
+            self._phases.enter(outer if self._steps.is_between_passes else "other")
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._is_outermost():
+            return backward(tensors, *args, **kwargs)
+        loss, self._unscaled = (first_tensor(tensors) if self._unscaled is None else self._unscaled), None
+        if loss is not None:
+            self._phases.marks.follow(loss.device)
+        self._steps.backward(local_part(loss) if loss is not None and loss.numel() == 1 else None)
+        self._is_inside = True
+        try:
+            with self._collectives.in_backward():
+                return backward(tensors, *args, **kwargs)
+        finally:
+            self._is_inside = False
+            self._phases.enter("update" if self._updating else "other")  # a closure runs within an update
+
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._is_outermost():
+            return save(*args, **kwargs)
+        outer = self._phases.current
+        self._phases.enter("checkpoint")
+        try:
+            return save(*args, **kwargs)
+        finally:
+            self._phases.enter(outer)
+
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        loss = first_tensor(outputs)
+        self._unscaled = None if loss is None else loss.detach()
+        return scale(scaler, outputs)
+
+    def _update_scale(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        update(*args, **kwargs)
+        if self._is_outermost():
+            self._steps.updated(None)
+
+    def _make_optimizer(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._steps.has_optimizer = True
+        make(*args, **kwargs)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_outermost() and self._updating is None:  # one optimizer may step another
+            self._updating = optimizer
+            self._phases.enter("update")
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer is self._updating:
+            self._updating = None
+            self._steps.updated(optimizer)
+
+
+def _outside_graphs(function: Callable[[torch.optim.Optimizer], None]) -> Callable[..., None]:
+    """A hook for optimizers, which does nothing where `torch.compile` makes it part of a graph."""
+    function = untraced(function)
+
+    def hook(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            function(optimizer)
+
+    skip_code(hook.__code__)
+    return hook
