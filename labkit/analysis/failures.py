@@ -33,13 +33,15 @@ def failures(steady: SteadyState) -> Finding | None:
     repeated = sum(max(failure.step - failure.went_on_at, 0) for failure in failed)
     lost_steps = f" {counted(repeated, 'finished step')} had to be repeated." if steady.in_step else ""
     went_back = sum(failure.source != "memory" for failure in failed)
-    advice = _advice(steady)
+    advice = "" if record.info.is_script else _advice(steady)  # a script keeps its own checkpoints
     if not went_back:
         advice = f"All went on from memory, so only quicker detection and regrouping would help. {advice}"
     sentence = (
         f"{counted(len(failed), 'failure')} took {spent.on_failures / spent.total:.0%} of the run's time; "
         f"with none the gain is {about(speedup)}. {advice}"
     )
+    if record.info.is_script:
+        return Finding("failures", speedup, sentence.rstrip())
     notes = [f"Noticing the failures took {duration(detecting)} in all."]
     if went_back:
         notes.append(f"{went_back} of {len(failed)} went back to a checkpoint or to the start.{lost_steps}")

@@ -17,7 +17,13 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-_ALIASES = {"learning_rate": "lr", "weight_decay": "wd", "num_workers": "workers", "data": "dataset"}
+_ALIASES = {
+    "learning_rate": "lr",
+    "weight_decay": "wd",
+    "num_workers": "workers",
+    "nproc_per_node": "workers",
+    "data": "dataset",
+}
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]

@@ -56,7 +56,7 @@ class Monitor:
         calls = Calls(self._calls)
         for rank, call in self._held_up(calls, _WORTH_A_NOTE):
             absent = calls.absent_from(call)[0]
-            return f"worker {rank} waits in {described(call)} for worker {absent}{self._now_at(absent)}"
+            return f"rank {rank} waits in {described(call)} for rank {absent}{self._now_at(absent)}"
         return ""
 
     def _cause_of(self, failures: list[Exit]) -> RankError:
@@ -73,7 +73,7 @@ class Monitor:
         first = failures[0]
         call = self._statuses[first.rank].waits_in
         absent = calls.absent_from(call) if call else []
-        more = f". Worker {absent[0]} had not come to that call{self._now_at(absent[0])}" if absent else ""
+        more = f". Rank {absent[0]} had not come to that call{self._now_at(absent[0])}" if absent else ""
         return self._failure(first, more)
 
     def _hang(self) -> RankError | None:
@@ -100,7 +100,7 @@ class Monitor:
         if found is None:
             return None
         what = (
-            f"called {described(found.call)}, but worker {found.other_rank} called "
+            f"called {described(found.call)}, but rank {found.other_rank} called "
             f"{described(found.other_call)}. All ranks of a group must make the same calls, in the same order"
         )
         return blame(found.rank, self._workers, what)
@@ -113,7 +113,7 @@ class Monitor:
                     how = (
                         f"exited{at(last_own(exit_.frames))}" if exit_.frames else "came to its script's end"
                     )
-                    what = f"{how} while worker {rank} was waiting for it in {described(call)}"
+                    what = f"{how} while rank {rank} was waiting for it in {described(call)}"
                     return blame(absent, self._workers, what)
         return None
 
@@ -124,7 +124,7 @@ class Monitor:
             return None
         rank = min(waits, key=lambda rank: (not waits[rank].handling, rank))
         other = calls.absent_from(waits[rank])[0]
-        what = f"waits in {described(waits[rank])} for worker {other}"
+        what = f"waits in {described(waits[rank])} for rank {other}"
         if other in waits:
             what += f", which waits in {described(waits[other])}"
         return blame(rank, self._workers, f"{what}. That is a deadlock")
@@ -135,7 +135,7 @@ class Monitor:
             absent = calls.absent_from(call)[0]
             where = at(self._statuses[absent].position.frame)
             what = (
-                f"is still{where or ' at work'}, and worker {rank} has waited timeout={longest_wait:g} s "
+                f"is still{where or ' at work'}, and rank {rank} has waited timeout={longest_wait:g} s "
                 f"for it in {described(call)}"
             )
             return blame(absent, self._workers, what)
