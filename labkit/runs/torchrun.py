@@ -24,6 +24,8 @@ from labkit.runtime.script.agent import run_script
 from labkit.runtime.script.environment import callers_variables
 from labkit.runtime.script.protocol import Command
 
+_REPORT_INTERVAL = 1.0  # seconds; seldom, so that watching takes little from the script's cores
+
 
 def torchrun(
     script: str | os.PathLike[str] | Callable[..., Any], /, *args: Any, cluster: Any = None, **settings: Any
@@ -42,7 +44,7 @@ def torchrun(
     runtime = runtime_for(cluster)
     deployment = Deployment.within(config).model_copy(update={"device": "cpu"})  # of the agents
     runtime.check(deployment)
-    job = Job(deployment, pack_program(partial(run_script, command), serve))
+    job = Job(deployment, pack_program(partial(run_script, command), serve), report_interval=_REPORT_INTERVAL)
 
     title = Path(command.file).stem or command.module or getattr(script, "__name__", "function")
     name, folder = name_and_folder(config.name, title)

@@ -29,6 +29,7 @@ class Job:
     data_token: str = ""  # equal for equal data, so that a cluster need not be sent it twice
     pace: float | None = None  # on the virtual clock, the most steps to play in a real second
     memory: LeastMemory = field(default_factory=LeastMemory)
+    report_interval: float = 0.5  # seconds between a real rank's reports, each of which costs some CPU
     only_on: tuple[str, ...] = ()  # the Dask workers to choose from, if not all
     surroundings: Surroundings = field(default_factory=Surroundings.of_caller)
 

@@ -71,3 +71,33 @@ def test_an_rnn_that_flattens_its_parameters(on_gpus):
     module.flattens = True
     assert distance(labkit.train(**on_gpus, **settings), plain) < 2e-3  # cuDNN rounds to TF32
     assert np.abs(plain.weights["rnn.weight_ih_l0"] - module.rnn.weight_ih_l0.detach().numpy()).max() > 2e-2
+
+
+def script_that_keeps_the_card_busy():
+    import torch
+
+    torch.distributed.init_process_group("nccl")
+    net = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))).cuda()
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    x = torch.randn(8192, 4096, device="cuda")
+    losses = []
+    for _ in range(12):
+        optimizer.zero_grad()
+        losses.append(model(x).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    losses = [loss.item() for loss in losses]
+    torch.distributed.destroy_process_group()
+    return losses
+
+
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=NEEDS_A_CARD)])
+def test_a_scripts_times_are_the_cards(workers):
+    pytest.importorskip("torch")
+    run = labkit.torchrun(script_that_keeps_the_card_busy, workers=workers).wait()
+    assert run.steps["loss"].tolist() == pytest.approx(run.results[0])
+    assert "nccl" in repr(run)
+    phases = run.diagnose().tables["phases"].loc[0]
+    assert 1.3 < phases["backward"] / phases["forward"] < 3  # seven products of matrices against four
+    assert phases["forward"] + phases["backward"] > 0.8 * phases.sum()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
@@ -30,6 +31,7 @@ class Backend:
         self._algorithm = pickle.loads(link.start.command.algorithm)
         self._groups: dict[tuple[str, tuple[int, ...]], Comm] = {}
         self._latest: dict[Comm, Handle] = {}  # what each group's lane was last given
+        self._running_on: dict[Comm, threading.Thread | None] = {}  # of each group's present collective
         self._receivers: dict[tuple[str, int], threading.Thread] = {}  # the latest, by tag and source
 
     def takes(self, operation: Operation) -> bool:
@@ -39,36 +41,44 @@ class Backend:
         if operation.example.layout != torch.strided:
             self._link.note("Sparse tensors go by the script's own backend, and not by labkit's.")
             return False
-        return True
+        return operation.has_work
 
-    def start(self, operation: Operation, ranks: tuple[int, ...]) -> dist.Work:
+    def start(self, operation: Operation) -> dist.Work:
         future: torch.futures.Future[Any] = torch.futures.Future()
         if operation.name in ("send", "recv"):
-            self._start_message(operation, ranks, future)
+            self._start_message(operation, future)
         else:
-            self._start_collective(operation, ranks, future)
+            self._start_collective(operation, future)
         return _create_work_from_future(future)
 
-    def _start_collective(self, operation: Operation, ranks: tuple[int, ...], future: Any) -> None:
+    def _start_collective(self, operation: Operation, future: Any) -> None:
         """A group's collectives run in order on its lane. One that the script waits for can skip the lane."""
-        key = operation.group.group_name, ranks
+        key = operation.group.group_name, operation.ranks
         if key not in self._groups:
-            self._groups[key] = self._comm.group(ranks, operation.group.group_name)
+            self._groups[key] = self._comm.group(operation.ranks, operation.group.group_name)
         comm = self._groups[key]
-        run = partial(
-            _run, partial(over_comm.run_collective, comm, operation, self._algorithm), operation, future
-        )
+        run = partial(self._run_collective, comm, operation, future)
         is_idle = comm not in self._latest or self._latest[comm].done
-        if is_idle and not operation.is_async:
+        # A future's callback may make the next call and wait for it, as PowerSGD's does.
+        is_in_callback = self._running_on.get(comm) is threading.current_thread()
+        if is_in_callback or (is_idle and not operation.is_async):
             run()
         else:
             self._latest[comm] = comm.spawn(run)
 
-    def _start_message(self, operation: Operation, ranks: tuple[int, ...], future: Any) -> None:
+    def _run_collective(self, comm: Comm, operation: Operation, future: Any) -> None:
+        outer = self._running_on.get(comm)
+        self._running_on[comm] = threading.current_thread()
+        try:
+            _run(partial(over_comm.run_collective, comm, operation, self._algorithm), operation, future)
+        finally:
+            self._running_on[comm] = outer
+
+    def _start_message(self, operation: Operation, future: Any) -> None:
         if operation.peer < 0:
             raise NotImplementedError('with backend="labkit", recv and irecv need a src')
         tag = f"{operation.group.group_name} {operation.arguments['tag']}"
-        comm = self._comm.group(ranks, tag)
+        comm = self._comm.group(operation.ranks, tag)
         if operation.name == "send":
             _run(partial(over_comm.send, comm, operation), operation, future)
             return
@@ -91,6 +101,11 @@ class Backend:
 
 
 def _run(function: Callable[[], None], operation: Operation, future: Any) -> None:
-    with torch.inference_mode(operation.example.is_inference()), torch.no_grad():
+    is_inference = operation.example.is_inference()
+    with (
+        torch.inference_mode(is_inference),
+        torch.no_grad(),
+        np.errstate(all="ignore"),
+    ):  # a loss scaler overflows
         function()
     future.set_result(operation.outputs)

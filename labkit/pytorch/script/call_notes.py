@@ -26,15 +26,15 @@ class CallNotes:
         self._lock = threading.Lock()
         self.wait_for = self._log.wait_for
 
-    def add_operation(self, operation: Operation, ranks: tuple[int, ...], nbytes: int) -> int:
+    def add_operation(self, operation: Operation) -> int:
         """A receive from anyone fits no channel. It gets one of its own, in which nobody can be late."""
-        name = operation.group.group_name
+        name, ranks = operation.group.group_name, operation.ranks
         channel = Channel(name, _as_bits(ranks))
         if operation.name in ("send", "recv"):
             other = ranks[operation.peer] if operation.peer >= 0 else self._rank
             ends = (self._rank, other) if operation.name == "send" else (other, self._rank)
             channel = Channel(f"{name} {ends} {operation.arguments['tag']}", _as_bits(ends), is_pair=True)
-        return self._add(channel, operation.pytorchs_name, operation.terms(), nbytes)
+        return self._add(channel, operation.pytorchs_name, operation.terms(), operation.nbytes)
 
     def add_new_group(self, function: str) -> int:
         return self._add(self._everyone, function, "", 0)

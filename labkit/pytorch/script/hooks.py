@@ -12,20 +12,20 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as optimizers
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from labkit.pytorch.script.collectives import Collectives
 from labkit.pytorch.script.memory import local_part
 from labkit.pytorch.script.samples import first_tensor
 from labkit.pytorch.script.steps import Steps
+from labkit.pytorch.script.waits import Waits
 from labkit.pytorch.script.wrapping import untraced, wrap
 
 
 class Hooks:
     """Only the outermost of nested calls counts, and only on the main thread of the script's own process."""
 
-    def __init__(self, steps: Steps, collectives: Collectives):
+    def __init__(self, steps: Steps, waits: Waits):
         self._steps = steps
         self._phases = steps.phases
-        self._collectives = collectives
+        self._waits = waits
         self._main_thread = threading.main_thread().ident
         self._is_inside = False  # a loader, a module or a backward pass
         self._updating: torch.optim.Optimizer | None = None
@@ -41,8 +41,8 @@ class Hooks:
         wrap(GradScaler, "scale", self._scale)
         wrap(GradScaler, "update", self._update_scale)
         wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        optimizers.register_optimizer_step_pre_hook(_outside_graphs(self._before_update))
-        optimizers.register_optimizer_step_post_hook(_outside_graphs(self._after_update))
+        optimizers.register_optimizer_step_pre_hook(untraced(self._before_update))
+        optimizers.register_optimizer_step_post_hook(untraced(self._after_update))
         if hasattr(os, "register_at_fork"):  # as a DataLoader's workers are
             os.register_at_fork(after_in_child=lambda: setattr(self, "_main_thread", None))
 
@@ -72,34 +72,30 @@ class Hooks:
         if weight is None:
             return False
         self._phases.marks.follow(weight.device)
-        first_input = first_tensor((args, kwargs))
-        if self._steps.forward(module, first_input):
-            self._collectives.begin_forward(first_input)
+        self._steps.begin_forward(module, first_tensor((args, kwargs)))
         self._is_inside = True
         return True
 
     def _end_forward(self) -> None:
-        """Training's forward phase goes on until the backward pass, so it has the loss in it."""
         self._is_inside = False
-        self._collectives.end_forward()
-        if self._phases.current == "validate":
-            self._phases.enter("other")
+        self._steps.end_forward()
 
     def _start_epoch(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         epoch = self._epochs[loader] = self._epochs.get(loader, -1) + 1
-        iterator = self._as_data(start, loader, None, epoch)
+        iterator = self._as_data(start, loader, epoch) if self._is_outermost() else start(loader)
         self._epochs[iterator] = epoch
         return iterator
 
     def _load(self, load: Callable[..., Any], iterator: Any) -> Any:
-        batch_size = getattr(iterator._index_sampler, "batch_size", None)
-        return self._as_data(load, iterator, batch_size, self._epochs.get(iterator, 0))
-
-    def _as_data(self, function: Callable[..., Any], owner: Any, batch_size: int | None, epoch: int) -> Any:
         if not self._is_outermost():
-            return function(owner)
+            return load(iterator)
+        batch = self._as_data(load, iterator, self._epochs.get(iterator, 0))
+        self._steps.samples.note_batch(batch, getattr(iterator._index_sampler, "batch_size", None))
+        return batch
+
+    def _as_data(self, function: Callable[..., Any], owner: Any, epoch: int) -> Any:
         outer = self._phases.current
-        self._steps.load(batch_size, epoch)
+        self._steps.load(epoch)
         self._is_inside = True
         try:
             return function(owner)
@@ -116,7 +112,7 @@ class Hooks:
         self._steps.backward(local_part(loss) if loss is not None and loss.numel() == 1 else None)
         self._is_inside = True
         try:
-            with self._collectives.in_backward():
+            with self._waits.in_backward():
                 return backward(tensors, *args, **kwargs)
         finally:
             self._is_inside = False
@@ -146,24 +142,12 @@ class Hooks:
         self._steps.has_optimizer = True
         make(*args, **kwargs)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._is_outermost() and self._updating is None:  # one optimizer may step another
             self._updating = optimizer
             self._phases.enter("update")
 
-    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if optimizer is self._updating:
             self._updating = None
             self._steps.updated(optimizer)
-
-
-def _outside_graphs(function: Callable[[torch.optim.Optimizer], None]) -> Callable[..., None]:
-    """A hook for optimizers, which does nothing where `torch.compile` makes it part of a graph."""
-    function = untraced(function)
-
-    def hook(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            function(optimizer)
-
-    skip_code(hook.__code__)
-    return hook

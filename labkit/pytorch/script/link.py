@@ -18,7 +18,7 @@ from labkit.runtime.script.lines import scripts_line
 from labkit.runtime.script.process import kill_with_descendants
 from labkit.runtime.script.protocol import LEAVE, STDOUT_FILE, Note, Position, Start
 
-_REPORT_INTERVAL = 0.2  # seconds
+_REPORT_INTERVAL = 0.25  # seconds
 
 
 class Link:

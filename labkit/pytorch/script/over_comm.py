@@ -13,6 +13,7 @@ from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm, about, collective
 from labkit.device import Array
 from labkit.pytorch.script.operations import Operation
+from labkit.pytorch.tensors import dtype_name
 
 _HALVES = (torch.float16, torch.bfloat16)  # NumPy sums the one slowly, and lacks the other
 _OTHER_REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -81,7 +82,7 @@ def _allreduce(comm: Comm, tensor: torch.Tensor, reduction: str, algorithm: Any)
         tensor.copy_(reduce(_OTHER_REDUCTIONS[reduction], every_ranks))
         return
     total = _summable(tensor, reduction)
-    comm.allreduce(total.detach().numpy(), algorithm)
+    comm.allreduce(_array_of(total), algorithm)
     if reduction == "AVG":
         total /= comm.size
     if total is not tensor:
@@ -98,7 +99,7 @@ def _reduce_scatter(
         _allreduce(comm, whole, reduction, algorithm)
         own = whole.reshape(comm.size, -1)[comm.rank]
     else:
-        own = torch.from_numpy(comm.reduce_scatter(_summable(whole, reduction).detach().numpy()))
+        own = torch.from_numpy(comm.reduce_scatter(_array_of(_summable(whole, reduction))))
     part.copy_((own / comm.size if reduction == "AVG" else own).reshape(part.shape))
 
 
@@ -125,19 +126,33 @@ def _cut(tensor: torch.Tensor, sizes: list[int], parts: int) -> Sequence[torch.T
 def _summable(tensor: torch.Tensor, reduction: str) -> torch.Tensor:
     if reduction not in ("SUM", "AVG"):
         raise NotImplementedError(f'backend="labkit" has no ReduceOp.{reduction}')
-    return tensor.float() if tensor.dtype in _HALVES else tensor
+    return (tensor.float() if tensor.dtype in _HALVES else tensor).contiguous()
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
+class _Memory:
+    """A contiguous tensor's, as NumPy reads it. `Tensor.numpy()` would stop FSDP from ever freeing it."""
+
+    def __init__(self, tensor: torch.Tensor):
+        self._tensor = tensor  # which must live as long as the array
+        address, is_read_only = tensor.data_ptr(), False
+        self.__array_interface__ = {
+            "data": (address, is_read_only),
+            "shape": (tensor.nbytes,),
+            "typestr": "|u1",
+        }
+
+
 def _bytes_of(tensor: torch.Tensor) -> Array:
     """Flat, and a view if the tensor is contiguous. Bytes can stand for any dtype."""
-    if tensor.numel() == 0:
-        return np.empty(0, "uint8")
-    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()
+    return np.asarray(_Memory(tensor.contiguous())) if tensor.numel() else np.empty(0, "uint8")
+
+
+def _array_of(tensor: torch.Tensor) -> Array:
+    return _bytes_of(tensor).view(dtype_name(tensor.dtype))
 
 
 @contextmanager

@@ -34,6 +34,10 @@ class Phases:
         self.delay(phase)
         return mark
 
+    def rename(self, phase: str) -> None:
+        """The present phase has turned out to be this one."""
+        self.switches[-1] = self.switches[-1]._replace(phase=phase)
+
     def add_wait(self, since: Mark, transfers: Sequence[Transfer]) -> None:
         """The script has been waiting for these, and has then copied their results."""
         self.switches += [Switch(since, "wait"), Switch(since, "copy", after=transfers)]

@@ -1,11 +1,12 @@
 """How many samples a step of a script trains on."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
 import torch
+
+from labkit.pytorch.script.sharing import Sharing
 
 _DEEPEST = 4  # levels of lists and dicts in which to look for a tensor
 
@@ -15,8 +16,7 @@ class Samples:
 
     def __init__(self, rank: int):
         self.model: torch.nn.Module | None = None  # of the latest step
-        self.sharing: dict[str, int] = {}  # the size of each group whose ranks all work on the same samples
-        self.is_pipeline = False
+        self.sharing = Sharing()
         self._rank = rank
         self._seen_training: WeakSet[torch.nn.Module] = WeakSet()
         self._counted = 0
@@ -30,21 +30,20 @@ class Samples:
             self._seen_training.add(module)
         return torch.is_grad_enabled() and (module.training or module not in self._seen_training)
 
-    def note_batch(self, batch_size: int | None) -> None:
+    def note_batch(self, batch: Any, batch_size: int | None) -> None:
         self._batch_size = batch_size
-        self._loaded += batch_size or 0
+        self._loaded += self._length_of(first_tensor(batch))
 
     def note_forward(self, module: torch.nn.Module, first_input: torch.Tensor | None) -> None:
         if not self._has_model:
             self.model, self._has_model = module, True
-        if module is not self.model:
-            return
-        # The batch is not the first axis of a recurrent net's input, nor of a graph's.
-        lengths = [
-            len(first_input) if first_input is not None and first_input.ndim else None,
-            self._batch_size,
-        ]
-        self._counted += min(filter(None, lengths), default=0)
+        if module is self.model:
+            self._counted += self._length_of(first_input)
+
+    def _length_of(self, tensor: torch.Tensor | None) -> int:
+        """The batch is not the first axis of a recurrent net's input, nor of a graph's."""
+        first_axis = tensor.size(0) if tensor is not None and tensor.ndim else None
+        return min(filter(None, [first_axis, self._batch_size]), default=0)
 
     def take(self) -> int | None:
         """The step's count, or None if nothing has shown it. Ranks that share samples each count a part."""
@@ -52,7 +51,7 @@ class Samples:
         self._counted = self._loaded = 0
         self._has_model = False
         self._batch_size = None
-        ranks = math.prod(self.sharing.values())
+        ranks = self.sharing.ranks
         each, left_over = divmod(total, ranks)
         return each + (self._rank % ranks < left_over) if total else None
 

@@ -13,6 +13,7 @@ import torch
 from labkit.pytorch.script.link import Link
 from labkit.pytorch.script.marks import Mark
 from labkit.pytorch.script.memory import MemoryMeter
+from labkit.pytorch.script.operations import Operation
 from labkit.pytorch.script.phases import Phases
 from labkit.pytorch.script.samples import Samples
 from labkit.pytorch.script.steering import Steering
@@ -64,30 +65,36 @@ class Steps:
         """Whether the step has begun its first forward pass, and not its first backward one."""
         return self._step is not None and self._step.has_forward and not self._step.has_backward
 
-    def load(self, batch_size: int | None, epoch: int) -> None:
+    def load(self, epoch: int) -> None:
         step = self._begin_work()
         step.has_loader = True
         self._loaders_epoch = epoch
-        self.samples.note_batch(batch_size)
         self.phases.enter("data")
 
-    def forward(self, module: torch.nn.Module, first_input: torch.Tensor | None) -> bool:
-        """Return whether the pass is one that trains."""
+    def begin_forward(self, module: torch.nn.Module, first_input: torch.Tensor | None) -> None:
         step = self._begin_work()
         if not self.samples.is_training(module):
             self.phases.enter("validate")
-            return False
+            return
         if not (step.has_loader or step.has_forward):
             self.phases.stretch("data")
             self.phases.delay("data")
         step.has_forward = True
         step.epoch = self._loaders_epoch
         self.samples.note_forward(module, first_input)
+        self.samples.sharing.begin_forward(first_input)
         self.phases.enter("forward")
-        return True
+
+    def end_forward(self) -> None:
+        """Training's forward phase goes on until the backward pass, so it has the loss in it."""
+        self.samples.sharing.end_forward()
+        if self.phases.current == "validate":
+            self.phases.enter("other")
 
     def backward(self, loss: torch.Tensor | None) -> None:
         step = self._begin_work(is_backward=True)
+        if not step.has_forward and self.phases.current == "other":  # as within a compiled function
+            self.phases.rename("forward")
         step.has_backward = True
         if loss is not None and not self.phases.marks.is_capturing():
             step.losses.append(loss.detach().to("cpu", non_blocking=True, copy=True))
@@ -112,7 +119,12 @@ class Steps:
         if id(optimizer) == next(reversed(self._optimizers)):
             self._steering.after_step(self._link.step)
 
-    def write_if_long(self) -> None:
+    def note_call(self, operation: Operation) -> None:
+        self.samples.sharing.note(operation, self.is_between_passes)
+        self._write_if_long()
+        self.phases.stretch(self.phases.current)  # so that a straggler makes its call late
+
+    def _write_if_long(self) -> None:
         """Outside any step it is the clock that tells, as the script may never take one."""
         phases = self.phases
         is_long = len(phases.switches) + len(phases.transfers) > _LONGEST_PERIOD
@@ -137,7 +149,7 @@ class Steps:
             self._close(self._step)
             self._steering.after_step(self._link.step - 1)
         else:
-            self.write_if_long()
+            self._write_if_long()
         return self._step
 
     def _ends_without_optimizer(self) -> bool:
@@ -162,7 +174,7 @@ class Steps:
             link.note(NO_SIZE)
         if len(step.optimizers) == 1 and step.optimizers != {next(reversed(self._optimizers))}:
             link.note(TURNS)
-        if self.samples.sharing:
+        if self.samples.sharing.ranks > 1:
             link.post_once(SharesSamples())
         link.step += 1
         self._step = _Step(period.switches[-1].mark, epoch=step.epoch)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from labkit.comm.comm import Comm
 from labkit.pytorch.script.backend import Backend
+from labkit.pytorch.script.call_notes import CallNotes
 from labkit.pytorch.script.collectives import Collectives
 from labkit.pytorch.script.hooks import Hooks
 from labkit.pytorch.script.link import Link
 from labkit.pytorch.script.steering import Steering
 from labkit.pytorch.script.steps import Steps
+from labkit.pytorch.script.waits import Waits
 from labkit.pytorch.script.weights import NotKept, own_shards
 from labkit.runtime.script.protocol import Shard
 
@@ -21,9 +23,11 @@ class Watcher:
     ):
         self._link = link
         self._steps = Steps(link, steering)
-        collectives = Collectives(link, self._steps, Backend(link, comm, on_error) if comm else None)
-        collectives.install()
-        Hooks(self._steps, collectives).install()
+        notes = CallNotes(link.start)
+        waits = Waits(self._steps.phases, notes)
+        backend = Backend(link, comm, on_error) if comm else None
+        for part in Hooks(self._steps, waits), Collectives(link, self._steps, notes, waits, backend), waits:
+            part.install()
 
     def write_last_rows(self, failed: bool) -> None:
         self._steps.finish(failed)

@@ -24,7 +24,7 @@ def own_shards(samples: Samples, trained: list[torch.Tensor], rank: int) -> dict
         return {}
     while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
-    if samples.is_pipeline:
+    if samples.sharing.is_pipeline:
         raise NotKept("the model is cut into stages")
     if not {id(weight) for weight in trained} <= {id(weight) for weight in model.parameters()}:
         raise NotKept("the script trains weights that are not all in one module")
@@ -32,7 +32,7 @@ def own_shards(samples: Samples, trained: list[torch.Tensor], rank: int) -> dict
         raise NotKept("FullyShardedDataParallel has flattened them")
 
     tensors = _named_tensors(model)
-    if samples.sharing and not any(hasattr(tensor, "placements") for tensor in tensors.values()):
+    if samples.sharing.ranks > 1 and not any(hasattr(tensor, "placements") for tensor in tensors.values()):
         raise NotKept("each rank has a part of the model, and nothing says which")
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()) > _MOST_BYTES:
         raise NotKept(f"they take more than {_MOST_BYTES / 1e9:g} GB")

@@ -23,7 +23,6 @@ from labkit.runtime.failure import blame
 # Each report costs milliseconds of CPU, on the scheduler too. So only a run's first moments get many.
 _EARLY = 2.0  # seconds
 _EARLY_REPORT_INTERVAL = 0.2  # seconds
-_REPORT_INTERVAL = 0.5  # seconds
 _MOST_REPORTS_A_SECOND = 50  # from all Dask workers together
 
 _LISTING_INTERVAL = 0.5  # seconds between asking the scheduler which Dask workers it has
@@ -163,7 +162,9 @@ class Supervisor:
         self._watchdog.check(interval)
 
     def _report_interval(self) -> float:
-        usual = _EARLY_REPORT_INTERVAL if time.monotonic() - self._began < _EARLY else _REPORT_INTERVAL
+        usual = (
+            _EARLY_REPORT_INTERVAL if time.monotonic() - self._began < _EARLY else self._job.report_interval
+        )
         return max(usual, len(self._pollers) / _MOST_REPORTS_A_SECOND)
 
     def _read(self, name: str, answer: Call) -> None:

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from labkit.comm.channel import context_of
@@ -19,7 +20,7 @@ from labkit.runtime.script.process import ScriptProcess
 from labkit.runtime.script.protocol import Command, Exit, Outcome, Position, Start, Status
 from labkit.transport.endpoint import SocketEndpoint
 
-_POLL = 0.1  # seconds
+_POLL = 0.2  # seconds
 _SETTLING_TIME = 0.5  # seconds with no call, after which the caller is told the rank's latest ones
 _TIME_TO_LEAVE = 30.0  # seconds for Python to shut down, in which it writes the files that were left open
 
@@ -37,7 +38,10 @@ def run_script(command: Command, comm: Comm, data: None) -> Outcome:
 
     popen = helper_options()
     ips = [contact.ip for contact in endpoint.contacts]
-    popen["env"] = environment(comm, ips, context.briefing, popen["env"]) | command.env
+    # Agents talk only on a side lane, where their waits leave no spans among the script's.
+    popen["env"] = (
+        comm.spawn(partial(environment, comm, ips, context.briefing, popen["env"])).wait() | command.env
+    )
     popen["cwd"] = command.folder if os.path.isdir(command.folder) else None
     with closing(ScriptProcess(popen)) as process:
         origin = time.perf_counter() - comm.time()
@@ -125,7 +129,7 @@ class _Agent:
         self._recorder.notices.extend([self._status(), exit_])
         self._context.report_now()
         if not exit_.trouble:
-            self._all_ended = self._comm.spawn(self._comm.barrier)
+            self._all_ended = self._comm.spawn(lambda: share(self._comm, "ended"))
 
     def _exit_of_dead_process(self) -> Exit:
         last_seen = [self._position.frame] if self._position.frame else []

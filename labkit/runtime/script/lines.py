@@ -43,5 +43,7 @@ def at(frame: Frame | None) -> str:
 
 
 def as_traceback(frames: Sequence[Frame]) -> str:
-    shown = [traceback.FrameSummary(*frame) for frame in frames if frame.is_users]
+    """Without the frames of labkit's wrappers."""
+    kept = [frame for frame in frames if frame.is_users and not frame.file.endswith("eval_frame.py")]
+    shown = [traceback.FrameSummary(*frame) for frame in kept]
     return "".join(["Traceback (most recent call last):\n", *traceback.format_list(shown)]) if shown else ""
