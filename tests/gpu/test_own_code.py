@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from cards import error_in_update
+from cards import NEEDS_A_CARD, error_in_update
 from helpers import ROOT, distance
 
 import labkit
