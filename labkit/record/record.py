@@ -61,6 +61,10 @@ class RunInfo:
     def live(self) -> bool:
         return self.status in ("queued", "running")
 
+    def lacks(self, what: str) -> bool:
+        """Whether another program's files left out the "samples", the "times" or the GPU's "kernels"."""
+        return what in self.data.get("unknown", ())
+
     @property
     def failures(self) -> list[Regroup]:
         """The regroups that were no change of size."""
