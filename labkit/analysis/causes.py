@@ -1,4 +1,4 @@
-"""What all workers wait for alike: their input, a server, or the network."""
+"""What all workers wait for alike: their input, their host, a server, or the network."""
 
 import pandas as pd
 
@@ -9,6 +9,8 @@ from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
 
 _LONG_WAIT = 0.15  # of a step; a shorter wait is not a bottleneck
+_LONG_IDLE = 0.25  # of a step. This is higher, since recording a GPU's kernels itself slows their host
+_LEAST_WORK = 2 / 3  # of a step; a GPU that works less than this is held to `_LONG_WAIT`
 
 # What it takes to be blamed for the wait
 _SERVER_WORK = 0.5  # a server's work, as a share of the wait
@@ -36,6 +38,28 @@ def slow_input(steady: SteadyState) -> Finding | None:
         f"with their batches ready the gain is {about(speedup)}."
     )
     return Finding("input", speedup, sentence, phase="data")
+
+
+def slow_host(steady: SteadyState) -> Finding | None:
+    """Most GPUs stand idle, with no batch or peer to wait for: their hosts launch kernels too slowly."""
+    if "idle" not in steady.phases:
+        return None
+    usual = steady.phases.groupby("rank").mean().quantile(0.5, interpolation="lower")
+    idle = usual["idle"]
+    working = usual.drop(["idle", "data", "wait", "other"], errors="ignore").sum()
+    works_enough = working >= _LEAST_WORK * steady.step
+    if idle < (_LONG_IDLE if works_enough else _LONG_WAIT) * steady.step:
+        return None
+    speedup = gain(steady.step, idle)
+    sentence = (
+        f"The GPU works for {duration(working)} of a {duration(steady.step)} step, and for {duration(idle)} "
+        f"it waits for its host to launch kernels; keeping it fed gives up to {about(speedup)}."
+    )
+    notes = [
+        "Try a larger batch, torch.compile or CUDA graphs, and fewer calls that wait for the GPU, such as item().",
+        "A profiler slows the host, most of all if it records shapes or stacks: time a step without it too.",
+    ]
+    return Finding("host", speedup, sentence, phase="idle", notes=notes)
 
 
 def slow_exchange(steady: SteadyState) -> Finding | None:

@@ -10,7 +10,7 @@ from labkit.analysis.intervals import Intervals
 from labkit.analysis.steady import NO_TIME, SteadyState
 
 _FIRST_PHASES = ["data", "forward", "backward", "copy", "update", "validate", "checkpoint"]
-_LAST_PHASES = ["other", "wait"]  # any that are not listed come before these
+_LAST_PHASES = ["idle", "other", "wait"]  # any that are not listed come before these
 _DIGITS = 9  # to which seconds are rounded, so that rounding errors show as 0
 _USAGE_MARGIN = 1  # seconds before and after the steady state in which to look for samples of usage
 _FEWEST_SAMPLES = 3  # within the steady state, to do without those on either side of it
@@ -23,7 +23,8 @@ def phases(steady: SteadyState) -> pd.DataFrame:
     table = steady.phases.groupby("rank").mean()
     first = [phase for phase in _FIRST_PHASES if phase in table]
     unlisted = table.columns.difference(first + _LAST_PHASES)
-    table = table[[*first, *unlisted, *_LAST_PHASES]]
+    last = [phase for phase in _LAST_PHASES if phase in table]
+    table = table[[*first, *unlisted, *last]]
     return table.loc[:, table.max() > NO_TIME]
 
 
@@ -112,6 +113,8 @@ def processes(steady: SteadyState) -> pd.DataFrame:
         return pd.DataFrame()
     rows = [(role, rank, host) for role, hosts in steady.hosts.items() for rank, host in enumerate(hosts)]
     table = pd.DataFrame(rows, columns=["role", "rank", "host"]).set_index(["role", "rank"])
+    if info.source:  # of another program's ranks, only some may have been traced
+        table = table[table.index.isin(steady.ranks, level="rank")]
     if info.processes:
         table["process"] = [info.processes[role][rank] for role, rank in table.index]
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from labkit.analysis import causes, contention, evidence, failures, health, stragglers
+from labkit.analysis import causes, contention, doubts, evidence, failures, health, stragglers
 from labkit.analysis.finding import Finding, about
 from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
@@ -17,11 +17,16 @@ def verdict(steady: SteadyState) -> Finding:
         return Finding(None, math.nan, "There are no training steps to judge.")
     if steady.spans.empty:
         return _from_speeds(steady)
+    if steady.record.info.lacks("kernels"):
+        sentence = (
+            f"A step takes {duration(steady.step)}. With no record of the GPU, there is no telling why."
+        )
+        return Finding(None, math.nan, sentence)
 
     # A straggler or a shortage of cores distorts every other time, so those come first whatever their gain.
     straggler = stragglers.straggler(steady)
     findings = _by_gain(straggler, contention.contention(steady))
-    findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady))
+    findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady), causes.slow_host(steady))
 
     # These cost time between steps. One rank's checkpoints look like a straggler's pauses, so they go first.
     between_steps = _by_gain(failures.failures(steady), failures.checkpointing(steady))
@@ -35,7 +40,7 @@ def verdict(steady: SteadyState) -> Finding:
     unevenness_explained = straggler is not None or chief.bottleneck == "contention"
     if not unevenness_explained and (jitter := stragglers.jitter(steady)):
         notes.append(jitter)
-    return replace(chief, notes=notes)
+    return replace(chief, notes=doubts.doubts(steady, chief) + notes)
 
 
 def warnings(steady: SteadyState) -> list[str]:
@@ -52,13 +57,15 @@ def _by_gain(*findings: Finding | None) -> list[Finding]:
 
 def _compute_bound(steady: SteadyState) -> Finding:
     """The verdict on a healthy run."""
-    work = evidence.phases(steady).mean().drop("wait", errors="ignore")
+    phases = evidence.phases(steady).mean()
+    work = phases.drop(["wait", "idle"], errors="ignore")
     longest = str(work.idxmax())
     sentence = (
         f"The run is bound by its own computing: {work.sum() / steady.step:.0%} of a "
         f"{duration(steady.step)} step is the workers' own work, most of it in {longest}."
     )
-    return Finding("compute", 1.0, sentence, phase=longest)
+    notes = [f"The GPU waits for its host for {duration(phases['idle'])} a step."] if "idle" in phases else []
+    return Finding("compute", 1.0, sentence, phase=longest, notes=notes)
 
 
 def _from_speeds(steady: SteadyState) -> Finding:

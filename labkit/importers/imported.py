@@ -14,6 +14,8 @@ from labkit.record.tables import EpochRow, SpanRow, StepRow
 
 US_PER_SECOND = 1e6
 NS_PER_US = 1e3
+INT32_END = 2**31  # a record's columns hold nothing larger
+INT64_END = 2**63
 _MOST_LISTED = 9  # things named in one sentence
 
 
@@ -25,6 +27,7 @@ class Transfer(NamedTuple):
     phase: str
     bytes: int = -1
     key: str = ""
+    launches_kernel: bool = False  # it is the host's call, and the GPU does the collective later
 
 
 @dataclass
@@ -55,6 +58,8 @@ class RankSteps:
     world_size: int = 0  # 0 if the file does not say
     origin_ns: int = 0  # when that clock read 0
     kvstore: str | None = None
+    pid: Any = None
+    lacks_kernels: bool = False  # the job ran on a GPU, and the trace saw only its host
     limits: list[str] = field(default_factory=list)
 
 

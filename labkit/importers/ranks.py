@@ -4,6 +4,7 @@ from itertools import count
 from statistics import median
 
 from labkit.errors import DataError
+from labkit.importers.cycles import one_trace_a_worker, share_time
 from labkit.importers.imported import NS_PER_US, ImportedRun, RankSteps, commonest, listed
 
 
@@ -13,12 +14,8 @@ def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
     if len(sizes) > 1:
         jobs = listed(f"{path} has {size} ranks" for size, path in sizes.items())
         raise DataError(f"These traces come from different jobs: {jobs}. Give each job its own folder.")
-    repeats = []
-    for worker in found:
-        if worker.rank is not None and run.workers.setdefault(worker.rank, worker) is not worker:
-            repeats.append(worker.path.name)
-    if repeats:
-        run.limits.append(f"Only the first trace of each rank was read. Skipped: {listed(repeats)}.")
+    found = one_trace_a_worker(found, run.limits)
+    run.workers = {worker.rank: worker for worker in found if worker.rank is not None}
     free = (rank for rank in count() if rank not in run.workers)
     guessed = []
     for worker in found:
@@ -34,6 +31,8 @@ def join_ranks(source: str, found: list[RankSteps]) -> ImportedRun:
             f"The batch size, {run.batch_size}, is the leading size of the first layer's input."
         )
     run.limits.append("A trace has no loss, learning rate or staleness.")
+    if any(worker.lacks_kernels for worker in found):
+        run.data = {"unknown": ["kernels"]}
     _set_clocks(run)
     return run
 
@@ -44,8 +43,8 @@ def _set_clocks(run: ImportedRun) -> None:
     first_ends = _allreduce_ends(first)
     for rank, worker in sorted(run.workers.items()):
         ahead = (worker.origin_ns - first.origin_ns) / NS_PER_US
-        start, end = worker.steps[0].start + ahead, worker.steps[-1].end + ahead
-        apart = start > first.steps[-1].end or end < first.steps[0].start
+        start = worker.steps[0].start + ahead
+        apart = not share_time(first, worker)
         # An allreduce ends at nearly the same moment on all ranks, however late each joined it.
         lags = [
             time + ahead - first_ends[step]

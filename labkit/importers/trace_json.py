@@ -33,6 +33,8 @@ _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _NOT_FINITE = [re.compile(word + rb"(?=\s*[,\]}])") for word in (b"NaN", b"Infinity")]
 # It also writes a path's undecodable bytes as the second half of a surrogate pair, with no first half.
 _LONE_SURROGATE = re.compile(rb"\\u[dD][c-fC-F](?<!\\u[dD][89abAB]..\\u..)")
+# On Windows, PyTorch 1.9 to 2.0 leaves a path's backslashes unescaped: an odd number, which escape nothing.
+_BARE_BACKSLASH = re.compile(rb'\\(?<!\\\\)(?:\\\\)*+(?!["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _COMMA_BEFORE_END = re.compile(rb",(?=\s*\}\Z)")
 
 
@@ -178,6 +180,8 @@ def _mend(text: bytearray) -> list[int]:
                 start -= 1
             text[start:end] = b"[]".ljust(end - start)
     if b"\\" in text:  # seldom so, and far quicker to rule out
+        for start, _ in _spans(_BARE_BACKSLASH, text):
+            text[start] = ord("/")
         for start, end in _spans(_LONE_SURROGATE, text):
             text[start:end] = b"\\uff"
     text[-_PIECE_BYTES:] = _COMMA_BEFORE_END.sub(b" ", text[-_PIECE_BYTES:])

@@ -27,7 +27,7 @@ from labkit.plots.linear_axis import fit_linear_axis, use_linear_axis
 from labkit.plots.metric_row import MetricPlots
 from labkit.plots.metrics import metric_curve
 from labkit.plots.style import GUIDE_LINE, PHASES, change_label, draw_curve, literal, remark, run_colour, tidy
-from labkit.plots.timeline import Timeline, Window
+from labkit.plots.timeline import Timeline, Window, timeline_ranks
 from labkit.record.record import Record, RunInfo
 
 _MOST_MARKS = 12  # of live changes
@@ -150,7 +150,7 @@ class RunFigure:
         self._metrics.choose(list(dict.fromkeys(names)))
         timeline_rows = 0
         if records and self._has_timeline:
-            timeline_rows = sum(len(hosts) for hosts in records[-1].info.hosts.values())
+            timeline_rows = sum(len(ranks) for ranks in timeline_ranks(records[-1]).values())
         self._arrange(timeline_rows)
 
         lines = []

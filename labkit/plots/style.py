@@ -15,6 +15,7 @@ PHASES = {
     "copy": "#882255",
     "push": "#E69F00",
     "wait": "#DDDDDD",
+    "idle": "#FFCCCC",
     "pull": "#D55E00",
     "allreduce": "#CC79A7",
     "update": "#009E73",

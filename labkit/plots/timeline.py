@@ -124,6 +124,16 @@ def _latest_typical(steps: Columns, rows: Array, count: int) -> Array:
     return rows[-count:]
 
 
+def timeline_ranks(record: Record) -> dict[str, list[int]]:
+    """By role, the ranks that get a row. Of another program's workers, only some may have been traced."""
+    info = record.info
+    ranks = {role: list(range(len(hosts))) for role, hosts in info.hosts.items()}
+    if info.source and not info.live and record.count("steps"):
+        traced = [record.columns(table)["rank"] for table in ("steps", "spans")]
+        ranks["worker"] = np.union1d(*traced).tolist()
+    return ranks
+
+
 class Timeline:
     def __init__(self, axes: Axes):
         self._axes = axes
@@ -150,7 +160,8 @@ class Timeline:
 
     def draw(self, record: Record, during: Window | None = None) -> None:
         info = record.info
-        self._label_rows([f"{role} {rank}" for role in info.hosts for rank in range(len(info.hosts[role]))])
+        ranks = timeline_ranks(record)
+        self._label_rows([f"{role} {rank}" for role in ranks for rank in ranks[role]])
         during = during or window(record)
         if during is None or not record.count("spans"):
             self._bars.set_verts([])
@@ -165,7 +176,7 @@ class Timeline:
         words = record.words()  # the spans' text columns hold positions in this list
         left = (spans["start"] - start) * per_second
         right = (spans["end"] - start) * per_second
-        top, bottom = self._heights(spans, words, workers=len(info.hosts["worker"]))
+        top, bottom = self._heights(spans, words, workers=ranks["worker"])
         corners: Array = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
         self._bars.set_verts(corners.transpose(2, 0, 1))  # span, corner, x or y
 
@@ -200,14 +211,15 @@ class Timeline:
             self._spans_of = (record, start, end)
         return self._spans
 
-    def _heights(self, spans: Columns, words: list[str], workers: int) -> tuple[Array, Array]:
+    def _heights(self, spans: Columns, words: list[str], workers: list[int]) -> tuple[Array, Array]:
         """The top and the bottom of each span's bar. A row is 1 high, and servers' rows follow workers'."""
         lanes = _BANDS if len(self._rows) <= _MOST_LABELS else _THIN_BANDS
         band_of_word = np.array([lanes.get(word, lanes["comm"]) for word in words])
         bands = band_of_word[spans["lane"]]
         on_server = np.array([word == "server" for word in words])[spans["role"]]
         bands[on_server] = _SERVER_BAND
-        top, bottom = bands.T + spans["rank"] + np.where(on_server, workers, 0)
+        rows = np.where(on_server, len(workers) + spans["rank"], np.searchsorted(workers, spans["rank"]))
+        top, bottom = bands.T + rows
         return top, bottom
 
     def _label_rows(self, rows: list[str]) -> None:

@@ -142,7 +142,7 @@ def gpu_step(number, t):
 def test_a_gpu_trace_is_timed_by_its_kernels(tmp_path):
     record = read_outside(save(tmp_path / "gpu.json", {"traceEvents": gpu_step(0, 0) + gpu_step(1, 40)}))
     assert ms_a_step(record, 0) == pytest.approx(
-        {"data": 3, "copy": 1, "forward": 8, "backward": 14, "wait": 11, "update": 2}
+        {"data": 3, "idle": 1, "copy": 1, "forward": 8, "backward": 14, "wait": 11, "update": 2}
     )
     assert record.frame("steps").end.tolist() == pytest.approx([0.04, 0.08])
     comm = record.frame("spans").query("lane == 'comm'")
@@ -156,7 +156,7 @@ def test_loading_that_hides_behind_kernels_costs_nothing(tmp_path):
         host_event["ts"] -= 30_000 * (host_event["tid"] != 7)
     record = read_outside(save(tmp_path / "gpu.json", {"traceEvents": gpu_step(0, 0) + ahead}))
     second = record.frame("spans").query("step == 1 and lane == 'main'")
-    assert second.phase.tolist() == ["copy", "forward", "backward", "wait", "update"]
+    assert second.phase.tolist() == ["idle", "copy", "forward", "backward", "wait", "update"]
 
 
 def test_a_gpu_job_without_kernels_is_flagged(tmp_path):
