@@ -56,7 +56,7 @@ def slow_host(steady: SteadyState) -> Finding | None:
         f"it waits for its host to launch kernels; keeping it fed gives up to {about(speedup)}."
     )
     notes = [
-        "Try a larger batch, torch.compile or CUDA graphs, and fewer calls that wait for the GPU, such as item().",
+        "Try a larger batch, torch.compile or CUDA graphs, and fewer calls that block, such as item().",
         "A profiler slows the host, most of all if it records shapes or stacks: time a step without it too.",
     ]
     return Finding("host", speedup, sentence, phase="idle", notes=notes)

@@ -36,7 +36,8 @@ def divergence(record: Record) -> str | None:
 
     in_order = np.argsort(steps["end"][known], kind="stable")
     losses = steps["loss"][known][in_order]
-    first = losses[: record.info.settings["workers"]].mean()  # of each worker's first step
+    workers = len(np.unique(steps["rank"]))
+    first = losses[:workers].mean()  # of each worker's first step
     if first <= 0:
         return None
     curve = [part.mean() for part in np.array_split(losses, _PARTS)]

@@ -75,6 +75,8 @@ def steady_rows(record: Record, steps: Columns) -> list[np.ndarray]:
 
 def throughput(record: Record) -> float:
     """Samples a second over all workers, after warm-up, for as long as all of them were still training."""
+    if record.info.lacks("samples") or record.info.lacks("times"):
+        return math.nan
     steps = record.columns("steps")
     rates = []
     for worker in _steady_steps(record, steps):

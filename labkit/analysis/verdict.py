@@ -3,12 +3,10 @@
 import math
 from dataclasses import replace
 
-from labkit.analysis import causes, contention, doubts, evidence, failures, health, stragglers
-from labkit.analysis.finding import Finding, about
-from labkit.analysis.steady import SteadyState, largest
+from labkit.analysis import causes, contention, doubts, evidence, failures, health, speeds, stragglers
+from labkit.analysis.finding import Finding
+from labkit.analysis.steady import SteadyState
 from labkit.analysis.summary import duration
-
-_SLOW_SPEED = 0.8  # in a log, a worker is a straggler below this share of the others' speed
 
 
 def verdict(steady: SteadyState) -> Finding:
@@ -16,7 +14,7 @@ def verdict(steady: SteadyState) -> Finding:
     if steady.steps.empty:
         return Finding(None, math.nan, "There are no training steps to judge.")
     if steady.spans.empty:
-        return _from_speeds(steady)
+        return speeds.from_speeds(steady)
     if steady.record.info.lacks("kernels"):
         sentence = (
             f"A step takes {duration(steady.step)}. With no record of the GPU, there is no telling why."
@@ -66,23 +64,3 @@ def _compute_bound(steady: SteadyState) -> Finding:
     )
     notes = [f"The GPU waits for its host for {duration(phases['idle'])} a step."] if "idle" in phases else []
     return Finding("compute", 1.0, sentence, phase=longest, notes=notes)
-
-
-def _from_speeds(steady: SteadyState) -> Finding:
-    """A log has speeds and no phases. It can show a slow worker only if the others do not wait for it."""
-    totals = steady.steps.groupby("rank")[["samples", "length"]].sum()
-    speeds = totals["samples"] / totals["length"]
-    slowest = largest(-speeds)
-    usual = speeds.drop(slowest).median()
-    ranks_known = steady.record.info.data.get("ranks_known", True)
-    if ranks_known and speeds[slowest] < _SLOW_SPEED * usual:
-        speedup = 1 + (usual - speeds[slowest]) / speeds.sum()
-        sentence = (
-            f"Rank {slowest} does {speeds[slowest]:.4g} samples/s against {usual:.4g} elsewhere; "
-            f"fixing that gives {about(speedup)}."
-        )
-        return Finding("straggler", speedup, sentence, rank=slowest)
-    sentence = (
-        f"A worker does {speeds.mean():.4g} samples/s. With no times for phases, there is no telling why."
-    )
-    return Finding(None, math.nan, sentence)

@@ -4,7 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a saved run, or PyTorch traces, MXNet profiles or a Speedometer log")
+    parser.add_argument("path", help="a saved run, or PyTorch traces, MXNet profiles or a training log")
     parser.add_argument("--fixes", action="store_true", help="also rank fixes, on the virtual cluster")
 
 

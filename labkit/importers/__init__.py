@@ -1,4 +1,4 @@
-"""Records made from other programs' files: PyTorch traces, MXNet profiles and Speedometer logs."""
+"""Records made from other programs' files: PyTorch traces, MXNet profiles and training logs."""
 
 from labkit.importers.reader import read_outside
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from labkit.importers.intervals import Interval, subtract
 from labkit.record.events import Recorder
 from labkit.record.record import Record, RunInfo
-from labkit.record.tables import EpochRow, SpanRow, StepRow
+from labkit.record.tables import EpochRow, MetricRow, SpanRow, StepRow
 
 US_PER_SECOND = 1e6
 NS_PER_US = 1e3
@@ -71,6 +71,14 @@ class Epoch(NamedTuple):
     top_k_accuracy: float
 
 
+class Metric(NamedTuple):
+    rank: int
+    step: int
+    time: float  # in seconds
+    name: str
+    value: float
+
+
 @dataclass
 class ImportedRun:
     """A run that took place elsewhere, as far as its files tell."""
@@ -80,6 +88,7 @@ class ImportedRun:
     limits: list[str]  # sentences on what the files cannot tell
     batch_size: int | None = None
     epochs: list[Epoch] = field(default_factory=list)
+    metrics: list[Metric] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
 
 
@@ -88,7 +97,7 @@ def to_record(run: ImportedRun, name: str) -> Record:
     size = max(max(workers) + 1, *(worker.world_size for worker in workers.values()))
     limits = [*run.limits, *(limit for worker in workers.values() for limit in worker.limits)]
     missing = [rank for rank in range(size) if rank not in workers]
-    if missing:
+    if missing and not run.data.get("whole_job"):
         who = f"Rank {missing[0]} is" if len(missing) == 1 else f"Ranks {listed(missing)} are"
         limits.insert(0, f"{who} missing, so figures cover {len(workers)} of the {size} workers.")
     settings = {
@@ -114,7 +123,8 @@ def _rows(run: ImportedRun) -> Recorder:
     # Dates in nanoseconds do not fit a float, so the origins are subtracted as integers.
     origin = min(worker.origin_ns for worker in run.workers.values())
     ahead = {rank: (worker.origin_ns - origin) / NS_PER_US for rank, worker in run.workers.items()}
-    first_start = min(worker.steps[0].start + ahead[rank] for rank, worker in run.workers.items())
+    starts = [worker.steps[0].start + ahead[rank] for rank, worker in run.workers.items() if worker.steps]
+    first_start = min(starts, default=0.0)
     for rank, worker in sorted(run.workers.items()):
         zero = first_start - ahead[rank]  # the run's start, on this worker's clock
         for step in worker.steps:
@@ -125,6 +135,8 @@ def _rows(run: ImportedRun) -> Recorder:
                 recorder.add(_span_row(rank, step, "comm", transfer, zero, transfer.bytes, transfer.key))
     for epoch in run.epochs:
         recorder.add(EpochRow(**epoch._asdict()))
+    for metric in run.metrics:
+        recorder.add(MetricRow(role="worker", **metric._asdict()))
     return recorder
 
 

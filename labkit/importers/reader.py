@@ -10,11 +10,12 @@ from labkit.importers import mxnet, pytorch
 from labkit.importers.chrome import is_trace, read_trace
 from labkit.importers.files import NothingToRead, read_text
 from labkit.importers.imported import ImportedRun, RankSteps, listed, to_record
-from labkit.importers.log_lines import Log, read_log
+from labkit.importers.logs import Log, join_logs, read_log
 from labkit.importers.ranks import join_ranks
-from labkit.importers.speedometer import join_logs
 from labkit.record.folders import indexes_under
 from labkit.record.record import Record
+
+_TRAINER_STATE = "trainer_state.json"
 
 
 class _Profiled(NamedTuple):
@@ -23,7 +24,7 @@ class _Profiled(NamedTuple):
 
 
 def read_outside(path: Path) -> Record:
-    """Read a PyTorch trace, an MXNet profile or a Speedometer log, or a folder with those of one job.
+    """Read a PyTorch trace, an MXNet profile or a training log, or a folder with those of one job.
 
     The record's `info.limits` say what the files cannot tell. Anything else raises `DataError`.
     """
@@ -50,7 +51,7 @@ def read_outside(path: Path) -> Record:
         kinds = listed(f"{workers[0].path.name} ({source})" for source, workers in traces.items())
         raise DataError(f"{path} mixes {kinds}. Give each job its own folder.")
     if not traces and not logs:
-        problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or Speedometer logs."
+        problem = f"{path} is not a saved run, and has no PyTorch traces, MXNet profiles or training logs."
         if inside := min(indexes_under(path), default=None):
             notes = [f"It holds saved runs; name one, such as {inside.parent}."]
         raise DataError(" ".join([problem, *notes]))
@@ -60,14 +61,20 @@ def read_outside(path: Path) -> Record:
 
 
 def _files(path: Path) -> list[Path]:
-    """In natural order, so that trace2 comes before trace10."""
     try:
         if not path.is_dir():
             return [path]
         files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
+        if not (path / _TRAINER_STATE).exists():  # then that of the latest checkpoint has most
+            files += sorted(path.glob(f"checkpoint-*/{_TRAINER_STATE}"), key=_natural_order)[-1:]
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(24), file.name))
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(path: Path) -> str:
+    """A key by which trace2 comes before trace10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(24), str(path))
 
 
 def _read_file(path: Path) -> Log | _Profiled:
@@ -104,16 +111,22 @@ def _with_logs(run: ImportedRun, logs: list[Log]) -> ImportedRun:
             run.limits += [limit for log in logs for limit in log.limits]
             if logged.epochs:
                 run.limits.append(f"Epochs come from {names}, and their times count from the log's start.")
-            if logged.batch_size and not run.batch_size:
+            # A whole job's log counts all micro-batches of a step, and a trace's step may be one of them.
+            if logged.batch_size and not run.batch_size and not logged.data.get("whole_job"):
                 run.batch_size = logged.batch_size
                 run.limits.append(f"The batch size, {run.batch_size}, is worked out from {names}.")
             for worker in run.workers.values():
-                worker.world_size = worker.world_size or max(logged.workers) + 1
+                worker.world_size = worker.world_size or _workers_in(logged)
     if not any(worker.world_size for worker in run.workers.values()):
         run.limits.append("The files do not give the number of workers, so higher ranks may be missing.")
     if not run.batch_size:
         run.limits.append("The batch size is unknown and taken as 1, so samples/s means steps/s.")
     return run
+
+
+def _workers_in(logged: ImportedRun) -> int:
+    """0 if the logs do not say."""
+    return logged.workers[0].world_size if logged.data.get("whole_job") else max(logged.workers) + 1
 
 
 def _name(path: Path) -> str:

@@ -50,9 +50,11 @@ def is_judged_by_loss(records: Sequence[Record], runs: Sequence[Curves]) -> bool
 
 def _throughput_and_loss(record: Record) -> tuple[Curve, Curve]:
     steps = record.columns("steps")
+    nothing = Curve(np.empty(0), np.empty(0))
     if not len(steps["end"]):
-        nothing = Curve(np.empty(0), np.empty(0))
-        return nothing, nothing
+        epochs = record.columns("epochs")  # which are all that some logs have
+        known = np.isfinite(epochs["loss"])
+        return nothing, Curve(epochs["time"][known], epochs["loss"][known])
 
     workers = by_rank(steps["rank"])
     # While a run is live, the ranks' latest rows arrive at different times; stop where all have reported.
@@ -62,6 +64,8 @@ def _throughput_and_loss(record: Record) -> tuple[Curve, Curve]:
     most_steps = max(len(rows) for rows in workers)
     bins = int(np.clip(most_steps // _STEPS_A_BIN, 1, _MOST_BINS))
     edges = np.linspace(steps["start"].min(), end, bins + 1)
+    if record.info.lacks("samples") or record.info.lacks("times"):
+        return nothing, _loss(steps, edges)
     return _throughput(record, steps, workers, edges), _loss(steps, edges)
 
 

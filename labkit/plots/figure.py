@@ -159,7 +159,7 @@ class RunFigure:
             bold = record is records[-1]
             lines.append(self._draw_curves(run, colour, bold))
             self._draw_metrics(record, run, colour, bold)
-        self._fit_axes(" and ".join(sorted({record.info.clock for record in records})))
+        self._fit_axes(_time_label(records))
         if not records:
             return self.figure
 
@@ -259,17 +259,17 @@ class RunFigure:
             reason = "a Profile has none"
         else:
             return
-        for axes in self._plots.loss, self._plots.validation:
+        for axes in self._plots if info.source else (self._plots.loss, self._plots.validation):
             if _is_blank(axes):
                 self._drawn.append(remark(axes, reason))
 
     # An axes' `dataLim` is the box around what it plots: x0 to x1, and y0 to y1. If that is nothing, the
     # box is inside out, from infinity to minus infinity.
 
-    def _fit_axes(self, clock: str) -> None:
+    def _fit_axes(self, time_label: str) -> None:
         for axes in self._all_plots:
             axes.relim()
-        self._fit_time(clock)
+        self._fit_time(time_label)
         self._fit_throughput()
         self._fit_loss(self._plots.loss)
         if self._judged_by_loss:
@@ -279,14 +279,14 @@ class RunFigure:
         for axes in self._metrics.plots.values():
             fit_linear_axis(axes, self._any_live)
 
-    def _fit_time(self, clock: str) -> None:
+    def _fit_time(self, time_label: str) -> None:
         end = max(0, *(axes.dataLim.x1 for axes in self._all_plots)) or 1
         for axes in self._all_plots:
             # A profiler's trace covers only a moment of the job whose log gives the accuracy.
             is_a_moment = axes in self._plots and 0 < axes.dataLim.x1 < end / 20
             own_end = axes.dataLim.x1 if is_a_moment else end
             axes.set_xlim(0, self._rounded(1.02 * own_end))
-            axes.set_xlabel(f"{clock} time (s)".strip(), fontsize=9, labelpad=1)
+            axes.set_xlabel(time_label, fontsize=9, labelpad=1)
 
     def _fit_throughput(self) -> None:
         axes = self._plots.throughput
@@ -344,6 +344,13 @@ class RunFigure:
         if times := [failure.time for failure in record.info.failures]:
             style: dict[str, Any] = {"color": PHASES["repeated"], "markersize": 5, "clip_on": False}
             self._drawn += self._plots.throughput.plot(times, [0] * len(times), "x", **style)
+
+
+def _time_label(records: Sequence[Record]) -> str:
+    if records and all(record.info.lacks("times") for record in records):
+        return "batches" if records[-1].count("steps") else "epochs"
+    clocks = " and ".join(sorted({record.info.clock for record in records}))
+    return f"{clocks} time (s)".strip()
 
 
 def _use_log_axis(axes: Axes) -> None:

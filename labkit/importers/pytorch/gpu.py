@@ -148,7 +148,7 @@ def _phases(step: Step, kernels: list[_Kernel]) -> list[Interval]:
 
 
 def _working(kernels: list[_Kernel]) -> list[Interval]:
-    """The kernels, in one lane. Where those of two streams overlap, the one that started first has the time."""
+    """The kernels, in one lane. Where two streams overlap, the kernel that started first has the time."""
     lane: list[Interval] = []
     free_at = -math.inf
     for start, end, phase, launched in kernels:
