@@ -36,6 +36,7 @@ class VirtualCluster(Validated):
     message_cost: str | None = None
     curve: tuple[tuple[Index, Positive], ...] = ()  # a lone message's bytes, and its seconds
     bus_bandwidth: str | None = None
+    bus_curve: tuple[tuple[Index, Positive], ...] = ()  # a message's bytes, and its seconds on the bus
     server_bandwidth: str | None = None
     memory_bandwidth: str | None = None
     tflops: Positive | None = None
@@ -75,8 +76,9 @@ class VirtualCluster(Validated):
         check_choice("gpu", self.gpu, presets.GPUS)
         if self.mtbf is not None and units.seconds(self.mtbf) == 0:
             raise ConfigError("mtbf should be above 0. Leave it out for a cluster that never fails.")
-        if any(left[0] >= right[0] for left, right in pairwise(self.curve)):
-            raise ConfigError("curve should list (bytes, seconds) with the sizes rising.")
+        for name in ("curve", "bus_curve"):
+            if any(left[0] >= right[0] for left, right in pairwise(getattr(self, name))):
+                raise ConfigError(f"{name} should list (bytes, seconds) with the sizes rising.")
         return self
 
     def replace(self, **changes: Any) -> "VirtualCluster":
@@ -84,6 +86,8 @@ class VirtualCluster(Validated):
         stale = {"curve"} if changes.keys() & {"bandwidth", "link_efficiency", "latency"} else set()
         if "network" in changes:
             stale = {"curve", "bandwidth", "link_efficiency", "latency", "message_cost", "unfairness"}
+        if "bus_bandwidth" in changes:
+            stale.add("bus_curve")
         kept = {name: value for name, value in self._given().items() if name not in stale}
         return VirtualCluster(**kept | changes)
 

@@ -33,6 +33,7 @@ class Hardware:
         self.storage_bandwidth = _bandwidth(cluster.storage_bandwidth, presets.STORAGE_BANDWIDTH)
         self.restart_time = _time(cluster.restart_time, presets.RESTART_TIME)
         self._curve = np.array(cluster.curve).T
+        self._bus_curve = np.array(cluster.bus_curve).T
 
     def wire_bytes(self, nbytes: int) -> float:
         """How much of the link a message uses up: its size, unless a measured curve says otherwise."""
@@ -41,6 +42,13 @@ class Hardware:
         sizes, times = self._curve
         on_wire = float(np.interp(nbytes, sizes, times)) - self.latency - self.message_cost
         return max(on_wire, 0) * self.bandwidth + max(nbytes - float(sizes[-1]), 0)
+
+    def bus_bytes(self, nbytes: int) -> float:
+        """The same, for a host's bus."""
+        if not self._bus_curve.size:
+            return nbytes
+        sizes, times = self._bus_curve
+        return float(np.interp(nbytes, sizes, times)) * self.bus_bandwidth + max(nbytes - float(sizes[-1]), 0)
 
 
 def _bandwidth(given: str | None, preset: float) -> float:

@@ -121,7 +121,8 @@ class Topology:
         if source == to:
             return _deliver
         if here is there:
-            return _Leg(self, (here.pipe_within(from_gpu, to_gpu),), _deliver).enter
+            pipe = here.pipe_within(from_gpu, to_gpu)
+            return _Leg(self, (pipe,), _deliver, hardware.bus_bytes if pipe is here.bus else float).enter
         route: Callable[[_Transfer], None] = _deliver
         if to_gpu and not hardware.rdma:
             route = _Leg(self, (there.to_gpus,), route).enter
