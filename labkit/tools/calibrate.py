@@ -1,9 +1,12 @@
 """Measuring a real cluster, to make a virtual one that predicts it."""
 
+import os
+import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from labkit.errors import ConfigError
 from labkit.optimizer import SGD
 from labkit.runs.runtimes import runtime_for
 from labkit.runs.spmd import spmd
+from labkit.tools.from_nccl_tests import cluster_from_nccl_tests
 
 _SIZES = [0, *(4**power for power in range(5, 14))]  # bytes: nothing, then 1 KiB to 64 MiB
 _LONG_ENOUGH = 0.1  # seconds; larger messages than one that takes this long tell nothing new
@@ -55,7 +59,13 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
     """Time messages of many sizes between two hosts, and a rank's arithmetic. It takes a few seconds.
 
     All hosts are taken to be like those two. On one host, each process counts as a host of its own.
+
+    Given a file with the output of nccl-tests' `all_reduce_perf`, it fits that and measures nothing.
     """
+    if _is_a_file(cluster):
+        if transport != "auto":
+            raise ConfigError("transport is for measuring a cluster, and a file has been measured already.")
+        return cluster_from_nccl_tests(Path(cluster).expanduser())
     runtime = runtime_for(cluster)
     if runtime.clock != "measured":
         raise ConfigError("calibrate measures a real cluster, and this one is virtual already.")
@@ -70,6 +80,13 @@ def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster
             results[0], hosts=len(workers_per_host), gpus_per_host=max(workers_per_host.values())
         )
     return _as_cluster(results[0], hosts=capacity)
+
+
+def _is_a_file(cluster: Any) -> bool:
+    """A scheduler's address has a protocol or a port, so any other text names a file."""
+    if isinstance(cluster, str):
+        return not re.search(r"://|:\d+$", cluster)
+    return isinstance(cluster, os.PathLike)
 
 
 def _as_cluster(found: _Measurements, **layout: Any) -> VirtualCluster:

@@ -21,7 +21,7 @@ _STEP = re.compile(rf"(?P<validation>validate )?step:\s*(?P<step>{COUNT})\s+loss
 _TOKENS_A_SECOND = re.compile(r"\b[tw]ps:\s*(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?)(?!\S)")
 _METRIC = re.compile(rf"\b(grad_norm|tflops|mfu|lr):\s*({NUMBER})")
 _BATCH = re.compile(rf"global batch size ({COUNT}),.* sequence length ({COUNT})")
-_MESH = re.compile(r"Building \d+-D device mesh with .*\[([\d, ]+)\]")
+_MESH = re.compile(r"Building \d+-D device mesh with .*\[([\d, ]*)\]")
 _NAMED_MESH = re.compile(r"Building device mesh with parallelism:(.*)")
 _DEGREE = re.compile(rf"\b(?:pp|dp_replicate|dp_shard|cp|tp)=({COUNT})")  # experts reuse these GPUs
 
