@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from labkit.device import Array
-from labkit.plots.style import PHASES, literal, phase_colours, tidy
+from labkit.plots.style import PHASES, literal, phase_colours, remark, tidy
 from labkit.record.events import Columns
 from labkit.record.record import Record
 
@@ -157,6 +157,7 @@ class Timeline:
         axes.add_collection(self._bars)
         axes.set_yticks([])
         tidy(axes, "Timeline")
+        self._why_blank = remark(axes, "")
 
     def draw(self, record: Record, during: Window | None = None) -> None:
         info = record.info
@@ -166,7 +167,9 @@ class Timeline:
         if during is None or not record.count("spans"):
             self._bars.set_verts([])
             self._origin.set_text("")
+            self._explain_blank(bool(info.source) and not info.live)
             return
+        self._explain_blank(False)
 
         self._fit_width(during, following=info.live and not during.chosen)
         start = during.end - self._width
@@ -194,6 +197,10 @@ class Timeline:
     def layout(self) -> object:
         """A value that changes when anything but what is `moving` does."""
         return self._width, self._axes.get_xlabel(), self._rows, self._phases
+
+    def _explain_blank(self, is_log: bool) -> None:
+        self._why_blank.set_text("a log has no phases" if is_log else "")
+        self._axes.xaxis.set_visible(not is_log)
 
     def _fit_width(self, during: Window, following: bool) -> None:
         """While `following` a live run, small changes are ignored, or the scale would tremble."""

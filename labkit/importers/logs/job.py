@@ -14,6 +14,7 @@ from labkit.importers.logs.log import Log, Place, Reading
 from labkit.importers.logs.scores import Clock, Moment
 from labkit.importers.logs.windows import (
     Window,
+    batch_size_by_epochs,
     batch_size_by_stamps,
     extents,
     windows_of_job,
@@ -25,8 +26,10 @@ def join_logs(logs: list[Log]) -> ImportedRun:
     logs, limits = _of_the_training(logs)
     run = ImportedRun(logs[0].source, {}, limits)
     found = scores.Scores(logs)
-    add_steps = _add_whole_job if logs[0].of_whole_job else _add_each_worker
-    ends = add_steps(run, logs)
+    if logs[0].of_whole_job:
+        ends = _add_whole_job(run, logs)
+    else:
+        ends = _add_each_worker(run, logs, epoch_seconds=found.epoch_seconds())
 
     if ends:
         clock = Clock(ends)
@@ -60,30 +63,42 @@ def _of_the_training(logs: list[Log]) -> tuple[list[Log], list[str]]:
     return logs, [limit for log in logs for limit in log.limits] + skipped
 
 
-def _add_each_worker(run: ImportedRun, logs: list[Log]) -> dict[Place, Moment]:
+def _add_each_worker(
+    run: ImportedRun, logs: list[Log], epoch_seconds: dict[int, float]
+) -> dict[Place, Moment]:
     """Give each worker its steps. Return when the last worker reached each place."""
     readings = workers.of_each_worker(logs, run)
     windows = {rank: windows_of_worker(own) for rank, own in readings.items()}
     every_line = [line for own in readings.values() for line in own]
-    run.batch_size = batch_size_by_stamps(windows.values())
-    if run.batch_size:
-        run.limits.append(
-            f"The batch size, {run.batch_size}, is worked out from the speeds and the time stamps."
-        )
-    elif not all(line.batch_size for line in every_line):
-        run.limits.append(
-            "The batch size is unknown and taken as 1: speeds are right, but times are too short."
-        )
+    batch_size = _find_batch_size(run, list(windows.values()), epoch_seconds)
 
     numbers = {place: number for number, place in enumerate(sorted({line.place for line in every_line}))}
     ends: dict[Place, Moment] = {}
     for rank, own in windows.items():
-        steps = _steps(own, numbers, run.batch_size or 1)
+        steps = _steps(own, numbers, batch_size)
         run.workers[rank] = RankSteps(logs[0].path, rank, steps)
         for (line, _), step in zip(own, steps, strict=True):
             end = Moment(step.end / US_PER_SECOND, step.number)
             ends[line.place] = max(end, ends.get(line.place, end))
     return ends
+
+
+def _find_batch_size(run: ImportedRun, windows: list[list[Window]], epoch_seconds: dict[int, float]) -> int:
+    """It decides how long a line lasts that gives only a speed. The run gets it only if it is exact."""
+    if all(line.batch_size for own in windows for line, _ in own):
+        return 1  # no line will use it
+    if size := batch_size_by_stamps(windows):
+        run.batch_size = size
+        run.limits.append(f"The batch size, {size}, is worked out from the speeds and the time stamps.")
+    elif size := batch_size_by_epochs(windows[0], epoch_seconds):
+        run.limits.append(
+            "The batch size is unknown, so steps are stretched to fill the times of their epochs."
+        )
+    else:
+        run.limits.append(
+            "The batch size is unknown and taken as 1: speeds are right, but times are too short."
+        )
+    return size or 1
 
 
 def _add_whole_job(run: ImportedRun, logs: list[Log]) -> dict[Place, Moment]:

@@ -17,8 +17,8 @@ CUT = re.compile(r"iteration.*[^|\s]\s*\Z")  # a whole line ends with a bar
 
 _ITERATION = re.compile(rf"iteration\s+({COUNT})\s*/\s*\d+\s*\|")
 _VALIDATION = re.compile(rf"validation (?:loss|results) at (?:iteration\s+({COUNT})|the end of training)")
-_FIELD = re.compile(rf"([a-z][\w/() -]*):\s*({NUMBER})\s*(?:/[\d.\s]+)?(?=\||$)", re.IGNORECASE)
-_ARGUMENT = re.compile(rf"\s(world_size|batch_size|model_parallel_size) \.{{3,}} ({COUNT})")
+_FIELD = re.compile(rf"([a-z][\w/() -]*?)(?::\s*|\s+)({NUMBER})\s*(?:/[\d.\s]+)?(?=\||$)", re.IGNORECASE)
+_ARGUMENT = re.compile(rf"\s(world_size|global_num_gpus|batch_size|model_parallel_size) \.{{3,}} ({COUNT})")
 _WORLD_SIZE = re.compile(rf"using world size: ({COUNT})")
 
 # Our names for the fields that we keep
@@ -46,15 +46,15 @@ def read(log: Log, lines: list[str]) -> None:
             log.scores += _validation(line, int(found[1]) if found[1] else math.inf)
         elif found := _WORLD_SIZE.search(line):
             arguments["world_size"] = int(found[1])
-        elif found := _ARGUMENT.search(line):
+        elif (found := _ARGUMENT.search(line)) and "config.py" not in line:  # DeepSpeed's count replicas
             arguments[found[1]] = int(found[2])
-    log.workers = arguments.get("world_size")
+    log.workers = arguments.get("world_size", arguments.get("global_num_gpus"))
 
 
 def _fields(line: str) -> dict[str, float]:
     """
-    >>> _fields("host: iteration 1/ 5 | lm_loss: 2.5E+00 | loss scale: 1.0 |")
-    {'lm loss': 2.5, 'loss scale': 1.0}
+    >>> _fields("host: samples/sec: 8.0 | lm_loss: 2.5E+00 | loss scale 1.0 |")
+    {'samples/sec': 8.0, 'lm loss': 2.5, 'loss scale': 1.0}
     """
     return {name.lower().replace("_", " "): float(value) for name, value in _FIELD.findall(line)}
 

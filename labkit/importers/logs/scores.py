@@ -39,6 +39,11 @@ class Scores:
             for place, metrics in sorted(self._values[stage].items())
         }
 
+    def epoch_seconds(self) -> dict[int, float]:
+        """Of the epochs whose training was timed."""
+        training = self.of("train").items()
+        return {epoch: metrics["seconds"] for (epoch, _), metrics in training if "seconds" in metrics}
+
 
 def _by_metric(scores: list[Score]) -> dict[tuple[str, str], list[Score]]:
     """A worker may print a line for each metric, so only the lines of one metric can count workers."""
@@ -64,11 +69,8 @@ class Clock:
     @classmethod
     def of_epochs(cls, scores: Scores, run: ImportedRun) -> "Clock":
         """For a log with no steps. If it does not time its epochs either, each takes 1."""
-        training = scores.of("train")
-        epochs = sorted({epoch for epoch, _ in [*training, *scores.of("validation")]})
-        seconds = {
-            epoch: metrics["seconds"] for (epoch, _), metrics in training.items() if "seconds" in metrics
-        }
+        epochs = sorted({epoch for epoch, _ in [*scores.of("train"), *scores.of("validation")]})
+        seconds = scores.epoch_seconds()
         if not seconds:
             run.data["unknown"] = ["times"]
             run.limits.append("The log gives no times, so `time` counts epochs.")

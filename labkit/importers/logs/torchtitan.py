@@ -21,6 +21,7 @@ _STEP = re.compile(rf"(?P<validation>validate )?step:\s*(?P<step>{COUNT})\s+loss
 _TOKENS_A_SECOND = re.compile(r"\b[tw]ps:\s*(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?)(?!\S)")
 _METRIC = re.compile(rf"\b(grad_norm|tflops|mfu|lr):\s*({NUMBER})")
 _BATCH = re.compile(rf"global batch size ({COUNT}),.* sequence length ({COUNT})")
+_BATCH_IN_TOKENS = re.compile(rf"({COUNT}) tokens per train step,.* context length ({COUNT})")
 _MESH = re.compile(r"Building \d+-D device mesh with .*\[([\d, ]*)\]")
 _NAMED_MESH = re.compile(r"Building device mesh with parallelism:(.*)")
 _DEGREE = re.compile(rf"\b(?:pp|dp_replicate|dp_shard|cp|tp)=({COUNT})")  # experts reuse these GPUs
@@ -31,12 +32,14 @@ class _Job:
     """What the lines before the first step say."""
 
     gpus: int | None = None
-    global_batch_size: int | None = None
+    global_batch_size: float | None = None
     sequence_length: int | None = None
 
     def note(self, line: str) -> None:
         if found := _BATCH.search(line):
             self.global_batch_size, self.sequence_length = int(found[1]), int(found[2])
+        elif (found := _BATCH_IN_TOKENS.search(line)) and (length := int(found[2])):
+            self.global_batch_size, self.sequence_length = int(found[1]) / length, length
         elif found := _MESH.search(line):
             self.gpus = math.prod(map(int, re.findall(COUNT, found[1])))
         elif found := _NAMED_MESH.search(line):

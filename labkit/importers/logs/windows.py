@@ -1,5 +1,6 @@
 """The batches that each line of a log stands for, and how many samples and seconds those took."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 from statistics import median
@@ -75,6 +76,17 @@ def batch_size_by_stamps(workers: Iterable[list[Window]]) -> int | None:
         return None
     size = round(seconds / per_sample)
     return size if 1 <= size < INT32_END else None
+
+
+def batch_size_by_epochs(windows: list[Window], epoch_seconds: dict[int, float]) -> int | None:
+    """That which makes an epoch's lines last as long as it did. If they omit batches, it is too large."""
+    per_sample: dict[int, float] = defaultdict(float)
+    for line, batches in windows:
+        if line.speed and line.epoch in epoch_seconds:
+            per_sample[line.epoch] += batches / line.speed
+    sizes = [epoch_seconds[epoch] / seconds for epoch, seconds in per_sample.items()]
+    plausible = [size for size in sizes if 1 <= size < INT32_END]
+    return round(median(plausible)) if plausible else None
 
 
 def _timed_pairs(windows: list[Window]) -> list[tuple[Reading, Reading, int]]:
