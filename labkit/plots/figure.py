@@ -27,7 +27,8 @@ from labkit.plots.linear_axis import fit_linear_axis, use_linear_axis
 from labkit.plots.metric_row import MetricPlots
 from labkit.plots.metrics import metric_curve
 from labkit.plots.style import GUIDE_LINE, PHASES, change_label, draw_curve, literal, remark, run_colour, tidy
-from labkit.plots.timeline import Timeline, Window, timeline_ranks
+from labkit.plots.timeline import Timeline, timeline_ranks
+from labkit.plots.window import Window
 from labkit.record.record import Record, RunInfo
 
 _MOST_MARKS = 12  # of live changes

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from labkit.plots.figure import RunFigure
-from labkit.plots.timeline import Window
+from labkit.plots.window import Window
 from labkit.record.record import Record
 
 _FIRST_SECONDS = 16  # of a measured run's time axis, which would else double at each of its first frames

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import ipywidgets as widgets
 
 from labkit.plots.live import LiveFigure
-from labkit.plots.timeline import Window, window
+from labkit.plots.window import Window, window
 from labkit.record.record import Record
 
 _HEIGHT = 3.7  # inches, so that it fits a small laptop's screen with the controls
