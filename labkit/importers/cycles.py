@@ -8,27 +8,23 @@ from labkit.importers.imported import NS_PER_US, RankSteps, Step, listed
 
 def one_trace_a_worker(traces: list[RankSteps], limits: list[str]) -> list[RankSteps]:
     """Join the cycles of each process, and leave out what another profiling of it, or another run, wrote."""
-    by_worker: list[list[RankSteps]] = []
-    for trace in traces:
-        same = next((files for files in by_worker if _is_same_worker(files[0], trace)), None)
-        if same:
-            same.append(trace)
-        else:
-            by_worker.append([trace])
-
-    workers = []
+    workers: list[list[RankSteps]] = []  # the cycles of each
     skipped = []
-    for first, *others in by_worker:
+    for first, *others in _by_worker(traces):
         cycles = [first]
         for trace in others:
             if _is_another_cycle(trace, cycles):
                 cycles.append(trace)
             else:
-                skipped.append(trace.path.name)
-        workers.append(_joined(cycles))
+                skipped.append(trace)
+        if workers and _is_of_another_run(cycles, workers):
+            skipped += cycles
+        else:
+            workers.append(cycles)
     if skipped:
-        limits.append(f"Only the first profiling of each worker was read. Skipped: {listed(skipped)}.")
-    return workers
+        names = listed(trace.path.name for trace in skipped)
+        limits.append(f"Only the first profiling of each worker was read. Skipped: {names}.")
+    return [_joined(cycles) for cycles in workers]
 
 
 def share_time(one: RankSteps, other: RankSteps) -> bool:
@@ -39,14 +35,31 @@ def share_time(one: RankSteps, other: RankSteps) -> bool:
     )
 
 
-def _is_same_worker(one: RankSteps, other: RankSteps) -> bool:
-    if one.rank is not None or other.rank is not None:
-        return one.rank == other.rank
-    if share_time(one, other):
+def _by_worker(traces: list[RankSteps]) -> list[list[RankSteps]]:
+    groups: list[list[RankSteps]] = []
+    for trace in traces:
+        for group in groups:
+            if _is_same_worker(trace, group):
+                group.append(trace)
+                break
+        else:
+            groups.append([trace])
+    return groups
+
+
+def _is_same_worker(trace: RankSteps, group: list[RankSteps]) -> bool:
+    if trace.rank is not None or group[0].rank is not None:
+        return trace.rank == group[0].rank
+    # Processes in two containers can have one id, but one process cannot write two traces at once.
+    return _is_same_process(trace, group[0]) and not any(share_time(trace, other) for other in group)
+
+
+def _is_of_another_run(cycles: list[RankSteps], workers: list[list[RankSteps]]) -> bool:
+    """A process with no rank, which neither talks to others nor runs beside them, is not their fellow."""
+    talks = any(step.comm for cycle in cycles for step in cycle.steps)
+    if cycles[0].rank is not None or talks:
         return False
-    # Hosts' clocks can differ. But processes that never talk and never meet are not the workers of one job.
-    talk = any(step.comm for step in one.steps + other.steps)
-    return _is_same_process(one, other) or not talk
+    return not any(share_time(cycle, other) for cycle in cycles for worker in workers for other in worker)
 
 
 def _is_same_process(one: RankSteps, other: RankSteps) -> bool:

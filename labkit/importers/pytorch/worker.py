@@ -29,6 +29,7 @@ def read_worker(trace: Trace) -> RankSteps:
     worker = _identify(trace)
     on_host = [piece for piece in trace.slices if piece.category in ON_HOST]
     names = {piece.name for piece in on_host}
+    categories = {piece.category for piece in trace.slices}
     has_loader = any(landmark(name) == "data" for name in names)
 
     steps, thread = find_steps(on_host, worker.limits)
@@ -37,12 +38,12 @@ def read_worker(trace: Trace) -> RankSteps:
         step.samples = host.batch_size(pieces)
         step.main = host.phases(step, pieces, has_loader)
 
-    if steps and any(piece.category == "kernel" for piece in trace.slices):
+    if steps and "kernel" in categories:
         gpu.move_to_gpu(steps, trace.slices, worker.limits)
     else:
         for step, pieces in zip(steps, work, strict=True):
             step.main = overlay(step.main, host.waits(step, pieces))
-        if _used_a_gpu(trace.slices, names):
+        if _used_a_gpu(trace.slices, names, categories):
             worker.lacks_kernels = True
             worker.limits.append(
                 "The job used GPUs but a trace has no kernels, so its times are those of launching work, "
@@ -67,9 +68,13 @@ def read_worker(trace: Trace) -> RankSteps:
     return worker
 
 
-def _used_a_gpu(slices: list[Slice], names_on_host: set[str]) -> bool:
-    on_nccl = any(name.startswith("nccl:") for name in names_on_host)
-    return on_nccl or any(piece.category in LAUNCHES and "launch" in piece.name.lower() for piece in slices)
+def _used_a_gpu(slices: list[Slice], names_on_host: set[str], categories: set[str]) -> bool:
+    """A job on the CPU may still ask CUDA about its devices, so only a launch counts."""
+    if any(name.startswith("nccl:") for name in names_on_host):
+        return True
+    if categories.isdisjoint(LAUNCHES):
+        return False
+    return any(piece.category in LAUNCHES and "launch" in piece.name.lower() for piece in slices)
 
 
 def _has_work(step: Step) -> bool:
