@@ -17,6 +17,7 @@ _LEAST, _MOST = 1e-9, 1e12
 
 def plain_lines(text: str) -> list[str]:
     """Without colours, and whatever their ends. The last is empty if the text ends with a whole line."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log that was copied from a web page
     return re.split(r"\r*\n|\r", _COLOUR.sub("", text))
 
 

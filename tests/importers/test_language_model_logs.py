@@ -137,3 +137,13 @@ def test_without_its_first_lines_a_log_gives_times_and_no_throughput(load_log):
     assert run.diagnose().sentence.startswith("A step takes 2 s.")
     assert "no batch size" in notes(run)
     assert load_log(BATCH, *map(titan, STEPS[2:])).throughput == pytest.approx(16)
+
+
+def test_a_log_that_was_copied_from_a_web_page_gives_the_same(load_log):
+    lines = [MESH, BATCH, *map(titan, STEPS)]
+    copied = load_log(*(line.replace(" ", "\N{NO-BREAK SPACE}") for line in lines))
+    assert copied.steps.equals(load_log(*lines).steps)
+
+
+def test_a_last_loss_that_is_not_a_number_is_pointed_out(load_log):
+    assert "last loss in train.log is nan" in notes(load_log(titan(1), titan(2, loss=math.nan)))

@@ -105,3 +105,10 @@ def test_a_run_with_only_a_closing_row(tmp_path):
 def test_a_bad_state_is_refused_by_name(load_log, text, message):
     with pytest.raises(labkit.DataError, match=message):
         load_log(text, name="trainer_state.json", end="")
+
+
+def test_a_high_loss_at_the_first_step_is_no_sign_of_a_resume(tmp_path):
+    first = {"loss": 20.0, "epoch": 0.05, "step": 1}
+    assert labkit.load(
+        save(tmp_path, [first, *history(**CLOSING, train_loss=2.9)])
+    ).throughput == pytest.approx(32)

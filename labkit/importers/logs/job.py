@@ -42,6 +42,9 @@ def join_logs(logs: list[Log]) -> ImportedRun:
         run.limits.append("The log has no lines of speed, so it gives scores and no steps.")
         for rank in range(found.workers):
             run.workers.setdefault(rank, RankSteps(logs[0].path, rank, []))
+    for log in logs:
+        if log.readings and not math.isfinite(loss := log.readings[-1].metrics.get("loss", 0)):
+            run.limits.append(f"The last loss in {log.path.name} is {loss}, so the job may have diverged.")
     if logs[0].has_epochs:
         run.epochs = scores.epochs(found, clock)
     run.metrics += scores.validation_metrics(found, clock)

@@ -27,7 +27,7 @@ _DICT = re.compile(r"\{'[^{}]*\}")
 _ITEM = re.compile(rf"'([^']+)': '?({NUMBER})'?(?=[,}}])")  # from version 5 on, numbers are in quotes
 _METRICS = {"loss": "loss", "learning_rate": "lr", "grad_norm": "grad_norm"}
 _TIMING = ("runtime", "per_second", "preparation_time")
-_RESUMED = 0.8  # the closing `train_loss`, over the mean of the rows'
+_RESUMED = 0.8  # a closing `train_loss` below this share of the rows' mean is a sign of a resume
 
 
 def read_state(log: Log, lines: list[str]) -> None:
@@ -72,7 +72,7 @@ def _read_rows(log: Log, rows: list[_Row], planned_steps: float | None) -> None:
     log.of_whole_job = True
     if not all(0 <= row["step"] < INT32_END and 0 <= row.get("epoch", 0) < INT32_END for row in rows):
         raise DataError(f"{log.path}: each row's step and epoch should be from 0 to {INT32_END - 1:,}.")
-    closing = next((row for row in reversed(rows) if "train_runtime" in row and "loss" not in row), None)
+    closing = next((row for row in reversed(rows) if "train_samples_per_second" in row), None)
     training = [row for row in rows if "loss" in row]
     if closing and not training:  # the run was shorter than `logging_steps`
         closing["step"] = closing["step"] or 1
@@ -82,7 +82,12 @@ def _read_rows(log: Log, rows: list[_Row], planned_steps: float | None) -> None:
         metrics = {ours: row[theirs] for theirs, ours in _METRICS.items() if theirs in row}
         log.readings.append(Reading(int(row["step"]), _epoch(row), metrics=metrics))
     log.scores = _training_losses(log.readings) + [score for row in rows for score in _evaluation(row)]
-    if closing and is_plausible(closing["train_runtime"]):
+    if closing and _was_resumed(closing, training):
+        log.limits.append(
+            f"The train_loss in {log.path.name} is far below the logged losses, as after a resume. "
+            "Its train_runtime then covers only part of the steps, so it was not used."
+        )
+    elif closing and is_plausible(closing.get("train_runtime", 0)):
         _time_by_closing_row(log, closing, training, planned_steps)
     else:
         _time_by_rows(log.readings, training)
@@ -112,24 +117,22 @@ def _time_by_closing_row(log: Log, closing: _Row, training: list[_Row], planned_
     steps = closing["step"] or 1
     # Its rates divide what was planned by the time, even if the run stopped early. Before version 4.7 it
     # had one rate, which was named for samples and counted steps.
-    samples = (
-        closing.get("train_samples_per_second", 0) * runtime if "train_steps_per_second" in closing else 0
-    )
+    samples = closing["train_samples_per_second"] * runtime if "train_steps_per_second" in closing else 0
     batch_size = samples / max(planned_steps or 0, steps)
     for reading in log.readings:
         reading.batch_seconds = runtime / steps
         reading.batch_size = batch_size if is_plausible(batch_size) else None
     log.limits.append("The Trainer times only the whole run, evaluations included, so all steps look alike.")
 
-    # After a resume, it sums the loss and the time of the last attempt only, but divides by all steps.
-    losses = [row["loss"] for row in training]
-    if 0 < closing.get("train_loss", 0) < _RESUMED * sum(losses) / len(losses):
-        for reading in log.readings:
-            reading.batch_seconds = None
-        log.limits[-1] = (
-            f"The train_loss in {log.path.name} is far below the logged losses, as after a resume. "
-            "Its train_runtime then covers only part of the steps, so it was not used."
-        )
+
+def _was_resumed(closing: _Row, training: list[_Row]) -> bool:
+    """After a resume, the Trainer sums the losses of the last attempt only, but divides them by all steps."""
+    total = 0.0
+    done = 0.0  # epochs
+    for row in training:
+        total += row["loss"] * (row.get("epoch", 0) - done)
+        done = row.get("epoch", 0)
+    return 0 < closing.get("train_loss", 0) * closing.get("epoch", 0) < _RESUMED * total
 
 
 def _time_by_rows(readings: list[Reading], training: list[_Row]) -> None:
