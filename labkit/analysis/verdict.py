@@ -3,12 +3,10 @@
 import math
 from dataclasses import replace
 
-from labkit.analysis import causes, contention, evidence, failures, health, stragglers
-from labkit.analysis.finding import Finding, about
-from labkit.analysis.steady import SteadyState, largest
+from labkit.analysis import causes, contention, doubts, evidence, failures, health, speeds, stragglers
+from labkit.analysis.finding import Finding
+from labkit.analysis.steady import SteadyState
 from labkit.analysis.summary import duration
-
-_SLOW_SPEED = 0.8  # in a log, a worker is a straggler below this share of the others' speed
 
 
 def verdict(steady: SteadyState) -> Finding:
@@ -16,12 +14,17 @@ def verdict(steady: SteadyState) -> Finding:
     if steady.steps.empty:
         return Finding(None, math.nan, "There are no training steps to judge.")
     if steady.spans.empty:
-        return _from_speeds(steady)
+        return speeds.from_speeds(steady)
+    if steady.record.info.lacks("kernels"):
+        sentence = (
+            f"A step takes {duration(steady.step)}. With no record of the GPU, there is no telling why."
+        )
+        return Finding(None, math.nan, sentence)
 
     # A straggler or a shortage of cores distorts every other time, so those come first whatever their gain.
     straggler = stragglers.straggler(steady)
     findings = _by_gain(straggler, contention.contention(steady))
-    findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady))
+    findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady), causes.slow_host(steady))
 
     # These cost time between steps. One rank's checkpoints look like a straggler's pauses, so they go first.
     between_steps = _by_gain(failures.failures(steady), failures.checkpointing(steady))
@@ -35,7 +38,7 @@ def verdict(steady: SteadyState) -> Finding:
     unevenness_explained = straggler is not None or chief.bottleneck == "contention"
     if not unevenness_explained and (jitter := stragglers.jitter(steady)):
         notes.append(jitter)
-    return replace(chief, notes=notes)
+    return replace(chief, notes=doubts.doubts(steady, chief) + notes)
 
 
 def warnings(steady: SteadyState) -> list[str]:
@@ -52,30 +55,12 @@ def _by_gain(*findings: Finding | None) -> list[Finding]:
 
 def _compute_bound(steady: SteadyState) -> Finding:
     """The verdict on a healthy run."""
-    work = evidence.phases(steady).mean().drop("wait", errors="ignore")
+    phases = evidence.phases(steady).mean()
+    work = phases.drop(["wait", "idle"], errors="ignore")
     longest = str(work.idxmax())
     sentence = (
         f"The run is bound by its own computing: {work.sum() / steady.step:.0%} of a "
         f"{duration(steady.step)} step is the workers' own work, most of it in {longest}."
     )
-    return Finding("compute", 1.0, sentence, phase=longest)
-
-
-def _from_speeds(steady: SteadyState) -> Finding:
-    """A log has speeds and no phases. It can show a slow worker only if the others do not wait for it."""
-    totals = steady.steps.groupby("rank")[["samples", "length"]].sum()
-    speeds = totals["samples"] / totals["length"]
-    slowest = largest(-speeds)
-    usual = speeds.drop(slowest).median()
-    ranks_known = steady.record.info.data.get("ranks_known", True)
-    if ranks_known and speeds[slowest] < _SLOW_SPEED * usual:
-        speedup = 1 + (usual - speeds[slowest]) / speeds.sum()
-        sentence = (
-            f"Rank {slowest} does {speeds[slowest]:.4g} samples/s against {usual:.4g} elsewhere; "
-            f"fixing that gives {about(speedup)}."
-        )
-        return Finding("straggler", speedup, sentence, rank=slowest)
-    sentence = (
-        f"A worker does {speeds.mean():.4g} samples/s. With no times for phases, there is no telling why."
-    )
-    return Finding(None, math.nan, sentence)
+    notes = [f"The GPU waits for its host for {duration(phases['idle'])} a step."] if "idle" in phases else []
+    return Finding("compute", 1.0, sentence, phase=longest, notes=notes)

@@ -184,5 +184,5 @@ class Run(RunHandle):
 
 
 def load(path: _PathLike) -> Run:
-    """Open a saved run, given its folder; or PyTorch traces, MXNet profiles or a Speedometer log."""
+    """Open a saved run, given its folder; or another program's traces or log."""
     return Run._of(open_run(path))
