@@ -159,7 +159,8 @@ def _network(steady: SteadyState) -> Finding:
     notes = []
     communication = evidence.communication(steady)
     if len(communication) and communication["hidden"].max() < _NO_OVERLAP * steady.exposed:
-        notes.append("Almost none of it overlaps the backward pass: see overlap and bucket_mb.")
+        settings = "DDP's bucket_cap_mb" if steady.record.info.is_script else "overlap and bucket_mb"
+        notes.append(f"Almost none of it overlaps the backward pass: see {settings}.")
     return Finding("communication", speedup, sentence, phase=longest, notes=notes)
 
 

@@ -23,6 +23,7 @@ _WELL_EXPLAINED = 0.8  # the share of its excess that its clearly slow phases mu
 
 # What it takes to get a note
 _LEAST_JITTER_SPEEDUP = 1.05
+_MOSTLY_ONE_RANK = 0.9  # the share of the waiting that is for one rank, if it is no matter of chance
 _MORE_SAMPLES = 1.05  # times the other ranks' samples
 _ITS_ALONE = 0.999  # the share of a phase that the others do not spend, if they do not have it at all
 _SLOW_PASS = 0.15  # the share of a pass that the others do not spend
@@ -74,6 +75,15 @@ def jitter(steady: SteadyState) -> str | None:
     speedup = gain(steady.step, slowest_of_each_step - average)
     if speedup < _LEAST_JITTER_SPEEDUP:
         return None
+    busy = steady.busy
+    held_up = busy.sub(busy.mean(axis=1), axis=0).clip(lower=0).sum()  # by each rank, over all steps
+    if held_up.max() > _MOSTLY_ONE_RANK * held_up.sum():
+        rank = largest(held_up)
+        phase = _excess(own_work(steady)).loc[rank].idxmax()
+        return (
+            f"The others wait for rank {rank} in some steps, mostly for its {phase} phase. "
+            f"Without that the gain would be {about(speedup)}."
+        )
     return (
         "No rank is persistently slow, but every step waits for whichever happens to be last. "
         f"Without that jitter the gain would be {about(speedup)}."
@@ -183,7 +193,9 @@ def _advice(steady: SteadyState) -> list[str]:
         notes.append("Nobody waits for it, but each worker has a fixed share, so the run ends when it does.")
     elif run_by_labkit:
         notes.append("The other ranks' long waits are for this one.")
-    if run_by_labkit:
+    if steady.record.info.pytorch.get("shares_samples"):
+        notes.append("If ranks are stages of a pipeline, this one may simply have more to do.")
+    elif run_by_labkit:
         notes.append(
             "To tell the rank from its machine, rerun with another rank_order, and compare the runs."
         )

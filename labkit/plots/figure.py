@@ -256,6 +256,8 @@ class RunFigure:
                 self._drawn.append(remark(axes, "no finite value"))
         if info.source:
             reason = "not in these files"
+        elif info.is_script:
+            reason = "not seen in a script"
         elif not info.data:
             reason = "a Profile has none"
         else:

@@ -27,7 +27,7 @@ _CHANGEABLE = ("workers", "stragglers", "algorithm", "batch_size", "compression"
 _OF_THE_DEVICE = ("gpu", "tflops", "memory_bandwidth", "launch_time", "mtbf")
 _PER_SAMPLE = ("data", "forward", "backward")  # phases that take longer with a larger batch
 _SUMS = ("allreduce", "reduce_scatter")
-_FEWEST_BYTES = 1e3  # a step, so that a script of only barriers still gets a link
+_USUAL_BANDWIDTH = "1 GB/s"
 # A quarter of a replay's steps are left out of its throughput as warm-up.
 _STEPS = 32
 _STEPS_OF_MANY = 8
@@ -122,9 +122,11 @@ def replay_of_script(steady: SteadyState) -> ScriptReplay:
 def _measured_cluster(steady: SteadyState) -> VirtualCluster:
     if steady.transfers.empty or steady.alone:  # no link was measured, so it gets the default network
         return VirtualCluster(gpu="cpu")
-    nbytes = max(steady.transfers["bytes"].sum() / len(steady.steps), _FEWEST_BYTES)  # a step
-    latency = as_latency(script_record.latency(steady))
-    return VirtualCluster(**MEASURED_HARDWARE).replace(bandwidth=first_guess(steady, nbytes), latency=latency)
+    latency = script_record.latency(steady)
+    bandwidth = first_guess(steady, max(steady.transfers["bytes"].sum() / len(steady.steps), 1e3))
+    if latency and steady.transfers["bytes"].max() < script_record.SMALL:  # they tell nothing of it
+        bandwidth = _USUAL_BANDWIDTH
+    return VirtualCluster(**MEASURED_HARDWARE).replace(bandwidth=bandwidth, latency=as_latency(latency))
 
 
 def changed(replay: ScriptReplay, changes: dict[str, Any]) -> ScriptReplay:

@@ -11,7 +11,7 @@ from labkit.errors import ConfigError
 from labkit.predict.script_steps import Compute, Start, Step, Wait
 
 _MOST_STEPS = 24
-_SMALL = 1 << 14  # bytes; a collective of this size takes only its latency
+SMALL = 1 << 16  # bytes; a collective of this size takes only its latency
 
 
 def latest_steps(steady: SteadyState, calls: pd.DataFrame) -> list[list[Step]]:
@@ -100,7 +100,7 @@ def latency(steady: SteadyState) -> float:
     """Of one message, from the small collectives that waited for nobody. 0 if there were none."""
     transfers = steady.transfers[steady.transfers["row"] >= 0]
     is_message = transfers["phase"].isin(["send", "recv"])
-    small = transfers[(transfers["bytes"] < _SMALL) & ~is_message]
+    small = transfers[(transfers["bytes"] < SMALL) & ~is_message]
     if small.empty:
         return 0.0
     hops = np.where(small["phase"] == "allreduce", 2, 1) * max(len(steady.ranks) - 1, 1)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,9 @@ _CHECK_INTERVAL = 0.25  # seconds
 
 _NO_STEPS = "No steps were seen. A step ends with the step() of a torch.optim optimizer, on the main thread."
 _SHARED = "Ranks that share a batch, by tensor or pipeline parallelism, each count a part of its samples."
+_CUT_OFF = (
+    "Not every rank came to a place to stop, so the script was ended where it was, with no weights kept."
+)
 _RESTARTED = (
     "After a restart the script goes on from whatever it has saved. labkit cannot see which steps it "
     "repeats, so it counts them all, and goodput is at most what is shown."
@@ -104,6 +108,9 @@ class ScriptAttempts(Attempts):
         if callable(self._config.script):
             self.results += [self._result_of(rank, outcome) for rank, outcome in enumerate(results)]
         self._take_weights([outcome.weights for outcome in results])
+        if mismatch := self._monitor.mismatch():
+            self._add_note(f"The script's results may be wrong. {mismatch.summary}")
+            warnings.warn(self._record.info.limits[-1], stacklevel=1)
         if not self._record.count("steps"):
             self._add_note(_NO_STEPS)
         return "stopped" if any(exit_.was_stopped for exit_ in self._monitor.exits.values()) else "finished"
@@ -129,6 +136,8 @@ class ScriptAttempts(Attempts):
     def cut_off(self) -> None:
         if self._is_between_groups:
             self._record.drop_last_regroup()
+        if self._last_steps:  # it was asked to stop
+            self._add_note(_CUT_OFF)
 
     def _read(self, notice: Any) -> None:
         match notice:

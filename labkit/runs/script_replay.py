@@ -15,7 +15,10 @@ from labkit.runs.handle import RunHandle
 from labkit.runs.runtimes import runtime_for
 from labkit.runtime.job import Job, pack, pack_program
 
-_WORK_AS_MEASURED = "Work takes as long as it took the script. Only its communication is simulated."
+_WORK_AS_MEASURED = (
+    "Work takes as long as it took the script, and only its communication is simulated. A network that you "
+    "name has none of the overhead of the script's backend, which matters most for small messages."
+)
 
 
 def start_replay(replay: ScriptReplay, saved: bool) -> RunHandle:

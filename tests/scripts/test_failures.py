@@ -131,6 +131,18 @@ def test_a_rank_that_runs_out_of_batches_is_named_with_the_backward_pass_that_wa
     assert len(error.run.steps) == 6
 
 
+def test_a_rank_that_takes_its_time_to_clean_up_is_still_the_cause(tmp_path):
+    body = """
+        try:
+            {0: 0}[rank]
+            dist.all_reduce(torch.ones(4))
+        finally:
+            dist.destroy_process_group()
+            time.sleep(3 * rank)
+    """
+    assert error_of(tmp_path, body, WITH_TORCH).summary.startswith("Rank 1 failed with KeyError: 1 at line 4")
+
+
 def test_ranks_that_both_receive_first_are_a_deadlock(tmp_path):
     summary = error_of(tmp_path, "dist.recv(torch.ones(2), 1 - rank)", WITH_TORCH).summary
     assert re.fullmatch(

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.untimed
 
 SHOW = """
 import json, os, sys
-import beside
+import atexit, pickle, beside
+class Own: pass
+atexit.register(lambda: pickle.dumps(Own()))
 left_open = open(f"written{os.environ['RANK']}.txt", "w")
 left_open.write("kept")
 print(json.dumps({"argv": sys.argv, "name": __name__, "beside": beside.VALUE, "env": dict(os.environ),
@@ -53,6 +55,7 @@ def test_a_script_gets_torchruns_surroundings(script, tmp_path, monkeypatch):
         assert (tmp_path / f"written{rank}.txt").read_text() == "kept"
         assert f"[rank{rank}]: 100%\n" in run.output
     assert len(ranks) == 3
+    assert "Error" not in run.output
     assert "s3cret" not in (run.path / "run.json").read_text()
     assert run.diagnose().bottleneck is None
 

@@ -41,7 +41,7 @@ def endless(folder, slow_rank=None, dies_at=None, steps=10**9):
             optimizer.step()
             if taken == steps:
                 break
-    finally:
+    except KeyboardInterrupt:
         (folder / f"taken{rank}").write_text(str(taken))
 
 

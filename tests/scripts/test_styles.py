@@ -97,6 +97,39 @@ def with_a_compiled_step():
     pickle.dumps([torch.save, copy.deepcopy(optimizer), model])
 
 
+def with_two_views_sequence_first():
+    model = new_ddp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    rows = torch.ones(5 * STEPS, 2, 16)
+    for x in torch.utils.data.DataLoader(rows, batch_size=5, collate_fn=lambda rows: torch.stack(rows, 1)):
+        ((model(x).mean() + model(x).mean()) / 2).backward()
+        optimizer.step()
+
+
+def with_validation_that_keeps_gradients_on():
+    model = new_ddp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for x in batches():
+        model.train()
+        model(x).mean().backward()
+        optimizer.step()
+        model.module.eval()
+        for held_out in batches():
+            model.module(held_out)
+
+
+def with_a_closure_that_is_called_often():
+    model = new_ddp().module
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0, tolerance_change=-1, max_iter=3)
+
+    def closure():
+        (loss := model(x).mean()).backward()
+        return loss
+
+    for x in batches():  # noqa: B007
+        optimizer.step(closure)
+
+
 STYLES = [
     by_hand,
     with_a_closure,
@@ -104,6 +137,9 @@ STYLES = [
     with_sharded_state,
     with_callbacks_that_make_calls,
     with_storage_that_is_freed,
+    with_two_views_sequence_first,
+    with_validation_that_keeps_gradients_on,
+    with_a_closure_that_is_called_often,
     compiled_whole,
     with_a_compiled_step,
 ]

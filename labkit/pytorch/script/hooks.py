@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._dynamo.eval_frame import skip_code
@@ -12,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as optimizers
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from labkit.pytorch.script.loaders import Loaders, Reading
 from labkit.pytorch.script.memory import local_part
 from labkit.pytorch.script.samples import first_tensor
 from labkit.pytorch.script.steps import Steps
@@ -30,12 +30,13 @@ class Hooks:
         self._is_inside = False  # a loader, a module or a backward pass
         self._updating: torch.optim.Optimizer | None = None
         self._unscaled: torch.Tensor | None = None  # the loss that a scaler was last given
-        self._epochs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of each loader, and each iterator
+        self._loaders = Loaders()
 
     def install(self) -> None:
         self._wrap_modules()
         wrap(DataLoader, "__iter__", self._start_epoch)
         wrap(_BaseDataLoaderIter, "__next__", self._load)
+        wrap(_BaseDataLoaderIter, "_next_index", self._ask_for_batch)
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch, "save", self._save)
         wrap(GradScaler, "scale", self._scale)
@@ -81,21 +82,33 @@ class Hooks:
         self._steps.end_forward()
 
     def _start_epoch(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        epoch = self._epochs[loader] = self._epochs.get(loader, -1) + 1
-        iterator = self._as_data(start, loader, epoch) if self._is_outermost() else start(loader)
-        self._epochs[iterator] = epoch
+        epoch = self._loaders.next_epoch(loader)
+        if self._is_outermost():
+            self._steps.samples.note_epoch(id(loader))
+            iterator = self._as_data(start, loader, Reading(id(loader), epoch))
+        else:
+            iterator = start(loader)
+        reading = self._loaders.reading_of(iterator)
+        reading.loader, reading.epoch = id(loader), epoch
         return iterator
 
+    def _ask_for_batch(self, next_indices: Callable[..., Any], iterator: Any) -> Any:
+        indices = next_indices(iterator)
+        self._loaders.note_indices(iterator, indices)
+        return indices
+
     def _load(self, load: Callable[..., Any], iterator: Any) -> Any:
-        if not self._is_outermost():
-            return load(iterator)
-        batch = self._as_data(load, iterator, self._epochs.get(iterator, 0))
-        self._steps.samples.note_batch(batch, getattr(iterator._index_sampler, "batch_size", None))
+        is_seen = self._is_outermost()
+        reading = self._loaders.reading_of(iterator)
+        batch = self._as_data(load, iterator, reading) if is_seen else load(iterator)
+        size = self._loaders.size_of(iterator, batch)
+        if is_seen:
+            self._steps.samples.note_batch(reading.loader, size)
         return batch
 
-    def _as_data(self, function: Callable[..., Any], owner: Any, epoch: int) -> Any:
+    def _as_data(self, function: Callable[..., Any], owner: Any, reading: Reading) -> Any:
         outer = self._phases.current
-        self._steps.load(epoch)
+        self._steps.load(reading.loader, reading.epoch)
         self._is_inside = True
         try:
             return function(owner)
@@ -109,7 +122,10 @@ class Hooks:
         loss, self._unscaled = (first_tensor(tensors) if self._unscaled is None else self._unscaled), None
         if loss is not None:
             self._phases.marks.follow(loss.device)
-        self._steps.backward(local_part(loss) if loss is not None and loss.numel() == 1 else None)
+        is_a_loss = loss is not None and loss.numel() == 1
+        self._steps.backward(
+            local_part(loss) if loss is not None and is_a_loss else None, in_closure=bool(self._updating)
+        )
         self._is_inside = True
         try:
             with self._waits.in_backward():

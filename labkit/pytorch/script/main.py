@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from importlib import util
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,7 +18,7 @@ import cloudpickle
 
 from labkit.pytorch.script.link import Link
 from labkit.pytorch.script.own_comm import connect
-from labkit.pytorch.script.steering import Steering, Stopped
+from labkit.pytorch.script.steering import Steering
 from labkit.runtime.frames import Frame, frames_of
 from labkit.runtime.script.protocol import CRASH_FILE, Command, Exit, Outcome
 
@@ -46,7 +47,9 @@ class _Process:
         try:
             self._result = _run(start.command)
         except SystemExit as exit_:
-            self._ended(_trouble_of(exit_.code), frames_of(exit_), was_stopped=isinstance(exit_, Stopped))
+            self._ended(_trouble_of(exit_.code), frames_of(exit_))
+        except KeyboardInterrupt as interrupt:
+            self._ended("was interrupted", frames_of(interrupt))
         except BaseException as error:
             self._fail(error)
 
@@ -65,10 +68,13 @@ class _Process:
             frames.append(Frame(error.filename, error.lineno or 0, "<module>"))
         self._ended(f"failed with {reason.splitlines()[0].rstrip('.')}", frames, details)
 
-    def _ended(self, trouble: str, frames: list[Frame], details: str = "", was_stopped: bool = False) -> None:
+    def _ended(self, trouble: str, frames: list[Frame], details: str = "") -> None:
         """Trouble is told at once, as the script's threads and `atexit` functions may hang."""
         if os.getpid() != self._pid or self._exit:  # as in a process that the script has forked
             return
+        was_stopped = self._steering.has_stopped
+        if was_stopped and not details:  # however it then exits, unless by an exception of its own
+            trouble = ""
         self._exit = Exit(self._link.start.rank, self._link.time(), trouble, frames, details, was_stopped)
         if trouble:
             if self._watcher:
@@ -100,17 +106,22 @@ class _Process:
 
 def _run(command: Command) -> bytes:
     """Return a function's result, pickled."""
+    # Pickle looks for the script's classes in this module, even after the script has ended.
+    main = sys.modules["__main__"] = ModuleType("__main__")
     if command.function:
         sys.argv = [""]
         function, args = pickle.loads(command.function)
+        if getattr(function, "__module__", "") == "__main__":  # it is from a cell
+            vars(main).update(getattr(function, "__globals__", {}))
         return cloudpickle.dumps(function(*args))
     sys.argv = [command.file or command.module, *command.args]
     if command.file:
         sys.path.insert(0, os.path.dirname(os.path.realpath(command.file)))
-        runpy.run_path(command.file, run_name="__main__")
+        main.__file__ = command.file
+        exec(compile(Path(command.file).read_bytes(), command.file, "exec", dont_inherit=True), vars(main))
     else:
         sys.path.insert(0, os.getcwd())
-        runpy.run_module(command.module, run_name="__main__", alter_sys=True)
+        vars(main).update(runpy.run_module(command.module, run_name="__main__", alter_sys=True))
     return b""
 
 

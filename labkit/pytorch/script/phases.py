@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from labkit.pytorch.script.link import Link
 from labkit.pytorch.script.marks import Mark, Marks
-from labkit.pytorch.script.rows import Period, Switch, Transfer, rows_of
+from labkit.pytorch.script.rows import AFTER_FORWARD, Period, Switch, Transfer, rows_of
 from labkit.pytorch.script.steering import Steering
 
 
@@ -51,7 +51,7 @@ class Phases:
 
     def stretch(self, phase: str) -> None:
         """Make the work since the last call, which was of this phase, take as long as a straggler's."""
-        slowdown = self._steering.slowdowns.get(phase)
+        slowdown = self._steering.slowdowns.get("forward" if phase == AFTER_FORWARD else phase)
         if slowdown and slowdown.factor > 1:
             self.marks.synchronize()
             self._sleep((slowdown.factor - 1) * (self._link.time() - self._stretched_until))

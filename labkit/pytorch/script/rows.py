@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from labkit.pytorch.script.marks import Mark, Marks
 from labkit.record.tables import CallRow, Row, SpanRow, StepRow
+
+AFTER_FORWARD = "after forward"  # from a module's return; it is the loss, or else something else
+_LONGEST_LOSS = 1e-3  # seconds that count as a loss however quick the module was
 
 
 @dataclass(slots=True, eq=False)
@@ -55,8 +58,11 @@ class Period:
 
 def rows_of(period: Period, rank: int, marks: Marks) -> Iterator[Row]:
     times = _times(period.switches, marks)
-    phases = _labelled([switch.phase for switch in period.switches[:-1]], period.guesses_data)
-    for phase, (start, end) in zip(phases, pairwise(times), strict=True):
+    phases = _with_losses([switch.phase for switch in period.switches[:-1]], times)
+    phases = _labelled(phases, period.guesses_data)
+    for phase, run in groupby(range(len(phases)), key=phases.__getitem__):  # neighbours of one phase join
+        places = list(run)
+        start, end = times[places[0]], times[places[-1] + 1]
         if phase != "other" and end > start:
             yield SpanRow("worker", rank, "main", period.step, phase, start, end, 0, "", -1)
 
@@ -88,6 +94,16 @@ def _times(switches: list[Switch], marks: Marks) -> list[float]:
     return times
 
 
+def _with_losses(phases: list[str], times: list[float]) -> list[str]:
+    """The loss is part of the forward pass. But what takes longer than the model is more likely `other`."""
+    seconds = dict.fromkeys(["forward", AFTER_FORWARD], 0.0)
+    for phase, (start, end) in zip(phases, pairwise(times), strict=True):
+        if phase in seconds:
+            seconds[phase] += end - start
+    is_loss = seconds[AFTER_FORWARD] < max(seconds["forward"], _LONGEST_LOSS)
+    return [("forward" if is_loss else "other") if phase == AFTER_FORWARD else phase for phase in phases]
+
+
 def _labelled(phases: list[str], guesses_data: bool) -> list[str]:
     """Some phases can be told only from what follows them.
 
@@ -104,6 +120,7 @@ def _labelled(phases: list[str], guesses_data: bool) -> list[str]:
     """
     if guesses_data:
         first = phases.index("forward") if "forward" in phases else 0
+        phases = _validation_as_one(phases)
         return ["data" if phase == "other" else phase for phase in phases[:first]] + phases[first:]
     starts = [place for place, phase in enumerate(phases) if phase == "data"]
     labelled = []
@@ -115,4 +132,10 @@ def _labelled(phases: list[str], guesses_data: bool) -> list[str]:
         elif "validate" in of_batch:
             renamed = {"data": "validate"}
         labelled += [renamed.get(phase, phase) for phase in of_batch]
-    return labelled
+    return _validation_as_one(labelled)
+
+
+def _validation_as_one(phases: list[str]) -> list[str]:
+    """What lies between two of its passes, such as a metric, is part of it."""
+    neighbours = zip(["", *phases], phases, [*phases[1:], ""], strict=False)
+    return ["validate" if each == ("validate", "other", "validate") else each[1] for each in neighbours]

@@ -15,14 +15,18 @@ from labkit.pytorch.script.marks import Mark
 from labkit.pytorch.script.memory import MemoryMeter
 from labkit.pytorch.script.operations import Operation
 from labkit.pytorch.script.phases import Phases
+from labkit.pytorch.script.rows import AFTER_FORWARD
 from labkit.pytorch.script.samples import Samples
 from labkit.pytorch.script.steering import Steering
 from labkit.runtime.script.protocol import SharesSamples
 
 _LONGEST_PERIOD = 2000  # switches and transfers; a longer step's spans are written before it ends
 
-NO_LOADER = "Steps with no DataLoader have as `data` all their time before the forward pass, logging too."
-NO_SIZE = "No batch size could be seen, so a step counts as one sample."
+NO_LOADER = (
+    "With no DataLoader, `data` is all the time before the forward pass, logging too, and a batch that is "
+    "fetched later in the step shows as `other`. Samples are the first axis of the model's input."
+)
+NO_SIZE = "No batch's size could be seen, so a step counts as one sample."
 TURNS = "Several optimizers take turns, and each turn counts as a step."
 
 
@@ -65,16 +69,20 @@ class Steps:
         """Whether the step has begun its first forward pass, and not its first backward one."""
         return self._step is not None and self._step.has_forward and not self._step.has_backward
 
-    def load(self, epoch: int) -> None:
+    def load(self, loader: int, epoch: int) -> None:
         step = self._begin_work()
         step.has_loader = True
         self._loaders_epoch = epoch
+        self.samples.note_reading(loader)
         self.phases.enter("data")
+        self._stop_if_overdue(step)
 
     def begin_forward(self, module: torch.nn.Module, first_input: torch.Tensor | None) -> None:
         step = self._begin_work()
         if not self.samples.is_training(module):
+            self.samples.note_validation()
             self.phases.enter("validate")
+            self._stop_if_overdue(step)
             return
         if not (step.has_loader or step.has_forward):
             self.phases.stretch("data")
@@ -86,17 +94,17 @@ class Steps:
         self.phases.enter("forward")
 
     def end_forward(self) -> None:
-        """Training's forward phase goes on until the backward pass, so it has the loss in it."""
         self.samples.sharing.end_forward()
-        if self.phases.current == "validate":
-            self.phases.enter("other")
+        self.phases.enter("other" if self.phases.current == "validate" else AFTER_FORWARD)
 
-    def backward(self, loss: torch.Tensor | None) -> None:
+    def backward(self, loss: torch.Tensor | None, in_closure: bool) -> None:
+        """An optimizer may call its closure many times, for the same batch."""
         step = self._begin_work(is_backward=True)
         if not step.has_forward and self.phases.current == "other":  # as within a compiled function
             self.phases.rename("forward")
         step.has_backward = True
-        if loss is not None and not self.phases.marks.is_capturing():
+        self.samples.note_backward()
+        if loss is not None and not (in_closure and step.losses) and not self.phases.marks.is_capturing():
             step.losses.append(loss.detach().to("cpu", non_blocking=True, copy=True))
         self.memory.note_peak(self.phases.marks.gpu)
         self.phases.enter("backward")
@@ -152,6 +160,11 @@ class Steps:
             self._write_if_long()
         return self._step
 
+    def _stop_if_overdue(self, step: _Step) -> None:
+        """A long validation, or a last test, has no step's end at which to stop."""
+        if not step.has_forward:
+            self._steering.stop_if_overdue()
+
     def _ends_without_optimizer(self) -> bool:
         return self._step is not None and self._step.has_backward and not self.has_optimizer
 
@@ -161,8 +174,9 @@ class Steps:
             phases.enter("other")
             step.end = _End(len(phases.switches), len(phases.transfers))
             self.memory.count(self.samples.model, None, phases.marks.gpu)
+        takes_turns = len(self._optimizers) > len(step.optimizers) > 0
         period = phases.cut(link.step, *step.end)
-        samples = self.samples.take()
+        samples = self.samples.take(may_reuse_batch=takes_turns)
         period.samples = 1 if samples is None else samples
         period.start, period.losses, period.epoch, period.lr = step.start, step.losses, step.epoch, step.lr
         period.guesses_data = not step.has_loader

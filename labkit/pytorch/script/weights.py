@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from labkit.pytorch.script.memory import local_part
-from labkit.pytorch.script.samples import Samples
+from labkit.pytorch.script.samples import Samples, unwrapped
 from labkit.pytorch.tensors import as_array, dtype_name
 from labkit.runtime.script.protocol import Shard
 
@@ -22,8 +21,7 @@ def own_shards(samples: Samples, trained: list[torch.Tensor], rank: int) -> dict
     model: Any = samples.model
     if model is None:
         return {}
-    while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+    model = unwrapped(model)
     if samples.sharing.is_pipeline:
         raise NotKept("the model is cut into stages")
     if not {id(weight) for weight in trained} <= {id(weight) for weight in model.parameters()}:

@@ -12,6 +12,7 @@ from labkit.runtime.script.lines import as_traceback, at, last_own
 from labkit.runtime.script.protocol import Call, Exit, Status
 
 _TIME_TO_FIND_CAUSE = 2.0  # seconds after a failure, in which the other ranks may settle
+_TIME_TO_CLEAN_UP = 15.0  # seconds for a rank that has left its group to finish, and tell why it left
 _STUCK = 3.0  # seconds with no call, before calls that cannot meet count as a hang
 _WORTH_A_NOTE = 10.0  # seconds of waiting
 USUAL_TIMEOUT = 1800.0  # seconds for which a rank may wait for another that is still at work, as with gloo
@@ -47,9 +48,16 @@ class Monitor:
         if not failures:
             return self._hang()
         self._failed_at = self._failed_at or now
-        if len(self._calls) < self._workers and now - self._failed_at < _TIME_TO_FIND_CAUSE:
+        waited = now - self._failed_at if len(self.exits) < self._workers else math.inf
+        if len(self._calls) < self._workers and waited < _TIME_TO_FIND_CAUSE:
             return None
-        return self._cause_of(failures)
+        return self._cause_of(failures) or (
+            self._unexplained(failures[0]) if waited > _TIME_TO_CLEAN_UP else None
+        )
+
+    def mismatch(self) -> RankError | None:
+        """Of a script that has ended well. Gloo lets some pass, and gives wrong values."""
+        return self._mismatch(Calls(self._calls))
 
     def note(self) -> str:
         """For the run's headline, while a rank has long been waiting for another."""
@@ -59,7 +67,7 @@ class Monitor:
             return f"rank {rank} waits in {described(call)} for rank {absent}{self._now_at(absent)}"
         return ""
 
-    def _cause_of(self, failures: list[Exit]) -> RankError:
+    def _cause_of(self, failures: list[Exit]) -> RankError | None:
         calls = Calls(self._calls)
         mismatch = self._mismatch(calls)
         # A rank that raises while it waits has most likely lost a peer. One that is killed may be that peer.
@@ -67,12 +75,12 @@ class Monitor:
             is_own_fault = self._statuses[failure.rank].waits_in is None
             if is_own_fault or (failure.trouble.startswith("was killed") and not mismatch):
                 return self._failure(failure, f". Before that: {mismatch.summary}" if mismatch else "")
-        if error := mismatch or self._abandoned(calls, 0):
-            return error
+        return mismatch or self._abandoned(calls, 0)
 
-        first = failures[0]
+    def _unexplained(self, first: Exit) -> RankError:
+        """It failed while it waited, as on its backend's own timeout."""
         call = self._statuses[first.rank].waits_in
-        absent = calls.absent_from(call) if call else []
+        absent = Calls(self._calls).absent_from(call) if call else []
         more = f". Rank {absent[0]} had not come to that call{self._now_at(absent[0])}" if absent else ""
         return self._failure(first, more)
 
