@@ -32,7 +32,7 @@ class Samples:
         self._from_loaders = 0
         self._into_model = 0
         self._has_model = False
-        self._is_in_pass = False  # from a forward pass until its backward one
+        self._is_in_pass = False  # from a forward pass until its backward one, or the next batch
 
     def is_training(self, module: torch.nn.Module) -> bool:
         """Some scripts validate with gradients on, and some train in eval mode."""
@@ -48,6 +48,7 @@ class Samples:
         if self._was_validated:
             self._unused.pop(self._last_read, None)
         self._was_validated = False
+        self._is_in_pass = False
         self._last_read = loader
         self._read_in_step.add(loader)
 
@@ -66,7 +67,8 @@ class Samples:
             self._into_model += length_of(inputs)
 
     def note_backward(self) -> None:
-        self._begin_pass()  # if its forward pass was compiled, and so not seen
+        if not self._has_model:  # the forward pass was compiled, and so not seen
+            self._begin_pass()
         self._is_in_pass = False
 
     def take(self, may_reuse_batch: bool) -> int | None:
