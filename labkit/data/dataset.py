@@ -50,6 +50,17 @@ class Arrays(Split):
     def batch(self, rows: Array | slice, entropy: tuple[int, ...] = (0,)) -> tuple[Array, Array]:
         return scaled(self.x[rows], self.dtype, self.shift, self.scale), self.y[rows]
 
+    def identity(self) -> str:
+        digest = hashlib.sha256(self.dtype.encode())
+        x = self.x
+        if isinstance(x, LazyArray):
+            digest.update(f"{x.identity}{x.shape}".encode())
+            x = x.rows
+        for array in map(np.ascontiguousarray, (x, self.y, self.shift, self.scale)):
+            digest.update(f"{array.shape}{array.dtype}".encode())
+            digest.update(array.data)
+        return digest.hexdigest()
+
 
 def scaled(features: Array, dtype: str, shift: Array, scale: Array) -> Array:
     x = np.asarray(features).astype(dtype)
@@ -67,6 +78,8 @@ class Dataset:
     scaling: str = "none"  # how the features are scaled, in words
     encoding: dict[str, Any] | None = None  # as in `Samples`
     notes: list[str] = field(default_factory=list)  # what was guessed or changed, in sentences
+    vocab: int = 0  # how many different tokens there can be; 0 if the samples are not tokens
+    is_text: bool = False  # the tokens are the bytes of UTF-8 text
 
     @property
     def shape(self) -> Shape:
@@ -120,21 +133,10 @@ class Dataset:
 
     def token(self) -> str:
         """Equal only for equal contents."""
-        digest = hashlib.sha256()
-        for split in self.train, self.validation:
-            if split is None:
-                continue
-            if not isinstance(split, Arrays):  # the user's own code, which may give anything
-                return secrets.token_hex()
-            x = split.x
-            digest.update(f"{split.dtype}{self.classes}".encode())
-            if isinstance(x, LazyArray):
-                digest.update(f"{x.identity}{x.shape}".encode())
-                x = x.rows
-            for array in map(np.ascontiguousarray, (x, split.y, split.shift, split.scale)):
-                digest.update(f"{array.shape}{array.dtype}".encode())
-                digest.update(array.data)
-        return digest.hexdigest()
+        identities = [split.identity() for split in (self.train, self.validation) if split is not None]
+        if None in identities:
+            return secrets.token_hex()
+        return hashlib.sha256(f"{identities}{self.classes}{self.vocab}{self.is_text}".encode()).hexdigest()
 
     def summary(self) -> dict[str, Any]:
         """What the record keeps: enough to feed the trained weights new samples."""
@@ -149,6 +151,8 @@ class Dataset:
             "scale": arrays.scale.tolist() if arrays else 1,
             "dtype": arrays.dtype if arrays else None,
             "encoding": self.encoding,
+            "vocab": self.vocab,
+            "is_text": self.is_text,
             "notes": self.notes,
         }
 

@@ -27,6 +27,10 @@ class Split(ABC):
     def batch(self, rows: Array, entropy: tuple[int, ...] = (0,)) -> Any:
         """The samples with these numbers; of a stream, `rows` holds the samples. `entropy` seeds noise."""
 
+    def identity(self) -> str | None:
+        """Equal only for equal samples. None if that cannot be told, as with the user's own code."""
+        return None
+
     def stream(self, seed: int) -> Iterator[Streamed]:
         """A stream's samples, epoch after epoch. Every worker gets the same."""
         raise NotImplementedError
