@@ -98,11 +98,11 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     config = _language_model(_read_json(file))
     try:
         arguments = _arguments(config, _family_of(config))
-        Architecture(**arguments)  # so that a fault is reported with the name of the file
-        _check_embedding(config, arguments["hidden"])
+        checked = Architecture(**arguments)  # here, so that a fault is reported with the name of the file
+        _check_embedding(config, checked.hidden)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    return arguments
+    return {name: getattr(checked, name) for name in arguments}
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -123,6 +123,11 @@ def test_other_models_are_refused_by_name(tmp_path, config, message):
         read(tmp_path, config)
 
 
+def test_sizes_come_back_as_integers(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": "2"}')
+    assert read_config(tmp_path)["layers"] == 2
+
+
 def test_unreadable_files_are_refused(tmp_path):
     with pytest.raises(DataError, match=r"config\.json cannot be read"):
         read_config(tmp_path)
