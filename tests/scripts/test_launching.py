@@ -51,7 +51,7 @@ def test_a_script_gets_torchruns_surroundings(script, tmp_path, monkeypatch):
         expected |= {"OMP_NUM_THREADS": 1, "MY_VARIABLE": "mine", "TOKEN": "s3cret"}
         expected |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": ranks[0]["env"]["MASTER_PORT"]}
         assert {name: seen["env"][name] for name in expected} == {n: str(x) for n, x in expected.items()}
-        assert "MALLOC_TRIM_THRESHOLD_" not in seen["env"]
+        assert not [name for name in seen["env"] if name.startswith("MALLOC_")]  # either would slow it
         assert (tmp_path / f"written{rank}.txt").read_text() == "kept"
         assert f"[rank{rank}]: 100%\n" in run.output
     assert len(ranks) == 3

@@ -10,7 +10,7 @@ from labkit.runtime.helper_process import THREAD_LIMITS
 from labkit.runtime.script.protocol import Attempt
 
 # Dask and the local cluster set these for their own sake. They would change a script's speed or its results.
-_DASKS_OWN = (*THREAD_LIMITS, "MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED")
+_DASKS_OWN = (*THREAD_LIMITS, "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "PYTHONHASHSEED")
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 
