@@ -19,6 +19,7 @@ _DEFINED_IN = {
     "DataError": "errors",
     "Fault": "config.fault",
     "Lab": "ui.lab",
+    "OutOfMemory": "errors",
     "Profile": "runs.profile",
     "Run": "runs.run",
     "RunError": "errors",

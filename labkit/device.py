@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _BLOCK = 65_536  # elements; a few float32 arrays of this length fit a core's ow
 class Cost:
     """What a piece of work takes.
 
-    The virtual clock turns all four fields into time. On a real clock the work takes its own time,
+    The virtual clock turns all its fields into time. On a real clock the work takes its own time,
     and the rank only sleeps for `seconds`.
     """
 
@@ -28,6 +28,7 @@ class Cost:
     flops: float = 0.0
     kernels: int = 0  # each has a fixed launch time
     bytes: float = 0.0  # streamed through memory
+    half_flops: float = 0.0  # of products in 16 bits, for which a GPU has units of their own
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
@@ -35,11 +36,26 @@ class Cost:
             self.flops + other.flops,
             self.kernels + other.kernels,
             self.bytes + other.bytes,
+            self.half_flops + other.half_flops,
         )
 
-    def for_batch(self, samples: int) -> "Cost":
+    @property
+    def amount(self) -> float:
+        """For comparing two costs of one model, which are both in seconds or both in FLOPs."""
+        return self.seconds or self.flops + self.half_flops
+
+    def times(self, share: float) -> "Cost":
+        return replace(self.for_batch(share), kernels=round(self.kernels * share))
+
+    def for_batch(self, samples: float) -> "Cost":
         """A batch's cost, if this is one sample's. A batch launches no more kernels than a sample does."""
-        return Cost(self.seconds * samples, self.flops * samples, self.kernels, self.bytes * samples)
+        return Cost(
+            self.seconds * samples,
+            self.flops * samples,
+            self.kernels,
+            self.bytes * samples,
+            self.half_flops * samples,
+        )
 
 
 class Phantom(NDArrayOperatorsMixin):
@@ -89,7 +105,12 @@ class Phantom(NDArrayOperatorsMixin):
     def reshape(self, *shape: Any) -> "Phantom":
         if shape == (-1,):
             return Phantom(self.size, self.dtype)
-        return Phantom(self._zeros().reshape(*shape).shape, self.dtype)
+        lengths = shape[0] if isinstance(shape[0], tuple) else shape
+        known = math.prod(length for length in lengths if length != -1)
+        lengths = tuple(self.size // max(known, 1) if length == -1 else length for length in lengths)
+        if math.prod(lengths) != self.size:
+            raise ValueError(f"cannot reshape array of size {self.size} into shape {shape}")
+        return Phantom(lengths, self.dtype)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Phantom":
         return Phantom(self.shape, dtype)
@@ -124,6 +145,26 @@ def namespace(x: Array) -> Any:
 def has_values(x: Array) -> bool:
     """False for a `Profile`'s arrays, which have only a size."""
     return not isinstance(x, Phantom)
+
+
+def bytes_in(value: Any) -> int:
+    """Of the arrays in some nested tuples and lists. One that is there twice counts once."""
+    found = {}
+    unopened = [value]
+    while unopened:
+        item = unopened.pop()
+        if isinstance(item, tuple | list):
+            unopened.extend(item)
+        elif hasattr(item, "nbytes"):
+            found[id(item)] = item.nbytes
+    return sum(found.values())
+
+
+def bfloat16() -> type:
+    """NumPy has no such type of its own. CuPy 14 takes this one too, given NumPy 2.1.2 or later."""
+    from ml_dtypes import bfloat16  # slow to import, so only the runs that use it do
+
+    return bfloat16
 
 
 def is_contiguous(x: Array) -> bool:

@@ -32,6 +32,14 @@ class RunError(RuntimeError):
         return {"summary": self.summary, "role": self.role, "rank": self.rank, "traceback": self.traceback}
 
 
+class OutOfMemory(RunError):
+    """A worker's part of the job is more than its virtual GPU holds. Nothing was started."""
+
+    needed: dict[str, int]  # bytes by kind, at the peak of the fullest worker
+    capacity: float
+    fits_with: dict[str, Any]  # settings with which it would fit; empty if none were found
+
+
 class Aborted(BaseException):
     """Raised inside a rank to make it leave a run that is over.
 

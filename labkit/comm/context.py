@@ -10,6 +10,7 @@ from labkit.comm.addresses import role_and_rank
 from labkit.comm.endpoint import Endpoint
 from labkit.comm.keeper import Keeper
 from labkit.comm.lanes import Lanes
+from labkit.comm.memory import MemoryCount
 from labkit.comm.storage import Storage
 from labkit.comm.timeline import Timeline
 from labkit.comm.work import current_lane
@@ -40,6 +41,7 @@ class RankContext:
         self.address = endpoint.address
         self.workers = endpoint.workers
         self.role, self.rank = role_and_rank(self.address, self.workers)
+        self.memory = MemoryCount(self.rank, self.clock, self.recorder)
         self.on_greenlet = lanes.on_greenlet
         self.changes: deque[dict[str, Any]] = deque()  # what the user asks for; the runtime appends them
         self.resources: list[Any] = []  # what this rank has opened, to be closed when it returns

@@ -9,7 +9,7 @@ from labkit.comm.comm import Comm
 from labkit.compression.base import Compressor
 from labkit.compression.compressed import narrow_allgather, narrow_reduce_scatter
 from labkit.config.validated import Positive
-from labkit.device import Array, Shape, namespace
+from labkit.device import Array, Shape, bfloat16, namespace
 
 _BITS_PER_BYTE = 8
 _FLOAT32_BYTES = 4
@@ -52,17 +52,10 @@ class BFloat16(Narrowing):
     name = "bf16"
 
     def encode(self, x: Array, state: dict[str, Any]) -> Array:
-        return x.astype(_bfloat16()).view("uint16")  # as bits, since CuPy has gaps for bfloat16
+        return x.astype(bfloat16()).view("uint16")  # as bits, since CuPy has gaps for bfloat16
 
     def decode(self, packed: Array, shape: Shape) -> Array:
-        return packed.view(_bfloat16()).astype("float32")
-
-
-def _bfloat16() -> type:
-    """NumPy has no such type of its own. CuPy 14 takes this one too, given NumPy 2.1.2 or later."""
-    from ml_dtypes import bfloat16  # slow to import, so only the runs that use it do
-
-    return bfloat16
+        return packed.view(bfloat16()).astype("float32")
 
 
 @dataclass

@@ -38,6 +38,7 @@ class VirtualCluster(Validated):
     bus_bandwidth: str | None = None
     bus_curve: tuple[tuple[Index, Positive], ...] = ()  # a message's bytes, and its seconds on the bus
     server_bandwidth: str | None = None
+    memory: str | None = None  # of each GPU
     memory_bandwidth: str | None = None
     tflops: Positive | None = None
     launch_time: str | None = None
@@ -61,6 +62,13 @@ class VirtualCluster(Validated):
     def _is_a_bandwidth(cls, value: Any) -> Any:
         if value is not None:
             units.bytes_per_second(value)
+        return value
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _is_a_size(cls, value: Any) -> Any:
+        if value is not None:
+            units.size_in_bytes(value)
         return value
 
     @field_validator("latency", "message_cost", "launch_time", "restart_time", "mtbf", mode="before")

@@ -39,7 +39,7 @@ class ModelSettings(Group):
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"],
         About(
-            "The [precision](algorithms.md#half-precision) of the passes. `bfloat16` is for PyTorch modules",
+            "The [precision](algorithms.md#half-precision) of the passes",
             control="precision",
             affects_speed=True,
             affects_layout=True,
@@ -144,20 +144,61 @@ class BatchSettings(Group):
     title = "Batch"
 
     batch_size: Annotated[
-        Count, About("The samples in each pass of a worker", live=True, affects_speed=True)
+        Count, About("The samples in each pass of a worker or a pipeline", live=True, affects_speed=True)
     ] = 32
     global_batch_size: Annotated[
         Count,
         About(
             "The samples in a step of all workers together; give it in place of `batch_size`. "
             "It may not exceed the dataset",
-            default="`batch_size` * `workers` * `accumulate`",
+            default="`batch_size` * replicas * `accumulate`",
             live=True,
         ),
     ] = 64
     accumulate: Annotated[
-        Count, About("Backward passes in a step", control="accumulate", affects_speed=True)
+        Count, About("Micro-batches in a step", control="accumulate", affects_speed=True)
     ] = 1
+
+
+class ParallelSettings(Group):
+    title = "Cutting the model"
+
+    tensor_parallel: Annotated[
+        Count,
+        About(
+            "How many workers [share each layer](transformers.md#tensor-parallelism) of a transformer",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = 1
+    sequence_parallel: Annotated[
+        bool, About("Those workers also share the tokens, between a layer's matrices", affects_speed=True)
+    ] = False
+    pipeline_parallel: Annotated[
+        Count,
+        About(
+            "The stages of a [pipeline](transformers.md#pipelines)", affects_speed=True, affects_layout=True
+        ),
+    ] = 1
+    schedule: Annotated[
+        Any, About("The order of a stage's passes, by name or as your own generator", affects_speed=True)
+    ] = "1f1b"
+    virtual_stages: Annotated[
+        Count,
+        About("Each stage's chunks of the model, for `interleaved`", affects_speed=True, affects_layout=True),
+    ] = 1
+    recompute: Annotated[
+        Literal["selective", "full"] | None,
+        About(
+            "[Work out again](transformers.md#memory) attention's weights, or whole layers",
+            affects_speed=True,
+        ),
+    ] = None
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _none_by_name(cls, value: Any) -> Any:
+        return None if value == "none" or value is False else value
 
 
 class UpdateSettings(Group):
@@ -214,7 +255,7 @@ class UpdateSettings(Group):
     ] = 0.0
     lr_scaling: Annotated[
         Literal["linear", "sqrt"] | None,
-        About("How the rate grows with `workers` * `accumulate`", control="lr scaling", needs_data=True),
+        About("How the rate grows with replicas * `accumulate`", control="lr scaling", needs_data=True),
     ] = None
 
     @field_validator("lr")
@@ -305,6 +346,15 @@ class ExchangeSettings(Group):
     local_steps: Annotated[
         Count, About("Steps between the averages of `local_sgd`", control="local steps", affects_speed=True)
     ] = 4
+    shard_size: Annotated[
+        Count | None,
+        About(
+            "`zero2` and `fsdp` [shard](transformers.md#sharding) within groups of so many replicas",
+            default="all of them",
+            affects_speed=True,
+            affects_layout=True,
+        ),
+    ] = None
     async_scale: Annotated[
         Literal["global", "local"],
         About(

@@ -1,5 +1,6 @@
 """Networks and GPUs by name. docs/virtual-cluster.md gives each figure's source or fit."""
 
+import math
 from dataclasses import dataclass
 
 # Fitted, and the same for every model and preset.
@@ -42,16 +43,19 @@ class Gpu:
     """Peak figures. Bandwidths are in bytes a second, one way."""
 
     flops: float  # float32, without tensor cores
+    half_flops: float  # in 16 bits, with them, and without sparsity
+    memory: float  # bytes
     memory_bandwidth: float
     to_host: float | None  # None: not a GPU, so arrays are in the host's memory already
     to_peer: float
 
 
+_GIB = 2**30  # which is what a card's "GB" means
 GPUS = {
-    "k80": Gpu(4.37e12, 240e9, to_host=16e9, to_peer=16e9),  # one of the board's two GPUs
-    "p100": Gpu(10.6e12, 732e9, to_host=16e9, to_peer=16e9),
-    "v100": Gpu(15.7e12, 900e9, to_host=16e9, to_peer=150e9),
-    "a100": Gpu(19.5e12, 2039e9, to_host=32e9, to_peer=300e9),
-    "h100": Gpu(67e12, 3350e9, to_host=64e9, to_peer=450e9),
-    "cpu": Gpu(0.1e12, SERVER_BANDWIDTH, to_host=None, to_peer=25e9),  # one core; assumed
+    "k80": Gpu(4.37e12, 4.37e12, 12 * _GIB, 240e9, to_host=16e9, to_peer=16e9),  # one of the board's two GPUs
+    "p100": Gpu(10.6e12, 21.2e12, 16 * _GIB, 732e9, to_host=16e9, to_peer=16e9),
+    "v100": Gpu(15.7e12, 125e12, 16 * _GIB, 900e9, to_host=16e9, to_peer=150e9),
+    "a100": Gpu(19.5e12, 312e12, 80 * _GIB, 2039e9, to_host=32e9, to_peer=300e9),
+    "h100": Gpu(67e12, 989e12, 80 * _GIB, 3350e9, to_host=64e9, to_peer=450e9),
+    "cpu": Gpu(0.1e12, 0.1e12, math.inf, SERVER_BANDWIDTH, to_host=None, to_peer=25e9),  # one core; assumed
 }

@@ -11,8 +11,10 @@ from labkit.config.groups import (
     ExchangeSettings,
     FailureSettings,
     ModelSettings,
+    ParallelSettings,
     UpdateSettings,
 )
+from labkit.config.layout import Layout, nearest_divisor
 from labkit.config.limits import MOST_PASSES, MOST_SAMPLES, check_size
 from labkit.errors import ConfigError, counted
 
@@ -22,6 +24,7 @@ _BATCH_SIZES = ("batch_size", "global_batch_size")  # either follows from the ot
 class Config(
     FailureSettings,
     Deployment,
+    ParallelSettings,
     ExchangeSettings,
     UpdateSettings,
     BatchSettings,
@@ -31,6 +34,20 @@ class Config(
 ):
     """It has no field of its own. `ExchangeSettings.within(config)` and the like give one group of it."""
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(vars(self))
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the model there are, each with its own part of the batch."""
+        return self.layout.data
+
+    @property
+    def workers_step(self) -> int:
+        """The number of workers can change only by so many."""
+        return self.layout.replica_size * (self.shard_size or 1)
+
     @classmethod
     def of(cls, **settings: Any) -> "Config":
         """Check the settings, and work out whichever of the local and the global batch was not given."""
@@ -38,7 +55,8 @@ class Config(
             if settings.get(name) is None:
                 settings.pop(name, None)
         config = cls(**settings)
-        passes = config.workers * config.accumulate
+        _check_workers_divide(config)
+        passes = config.replicas * config.accumulate
         check_size("accumulate", config.accumulate, MOST_PASSES)
         if "global_batch_size" not in settings:
             check_size("batch_size, over all workers and passes,", config.batch_size * passes, MOST_SAMPLES)
@@ -53,7 +71,7 @@ class Config(
         if "batch_size" in settings and config.batch_size != local:
             raise ConfigError(
                 f"batch_size={config.batch_size} and global_batch_size={config.global_batch_size} "
-                f"disagree for {config.workers} workers; give only one of them."
+                f"disagree for {_replicas(config)}; give only one of them."
             )
         return config.model_copy(update={"batch_size": local})
 
@@ -68,8 +86,29 @@ class Config(
     def on_workers(self, workers: int) -> "Config":
         """The same global batch on so many workers, without the settings that name ranks."""
         unranked = {"rank_order": None, "stragglers": (), "faults": (), "min_workers": None}
-        local = math.ceil(self.global_batch_size / workers / self.accumulate)
+        local = math.ceil(self.global_batch_size / Layout.of(vars(self), workers).data / self.accumulate)
         return self.model_copy(update=unranked | {"workers": workers, "batch_size": local})
+
+
+def _replicas(config: Config) -> str:
+    return f"{config.replicas} {'workers' if config.replicas == config.workers else 'replicas'}"
+
+
+def _check_workers_divide(config: Config) -> None:
+    size = config.layout.replica_size
+    if config.workers % size:
+        nearest = max(round(config.workers / size), 1) * size
+        raise ConfigError(
+            f"workers={config.workers} cannot be divided into replicas of tensor_parallel="
+            f"{config.tensor_parallel} x pipeline_parallel={config.pipeline_parallel} workers. "
+            f"The nearest that can is workers={nearest}."
+        )
+    if config.replicas % (config.shard_size or 1):
+        nearest = nearest_divisor(config.replicas, config.shard_size or 1)
+        raise ConfigError(
+            f"shard_size={config.shard_size} does not divide the {counted(config.replicas, 'replica')}. "
+            f"The nearest that does is shard_size={nearest}."
+        )
 
 
 def check_batch(config: Config, samples: int | None) -> None:
@@ -77,7 +116,7 @@ def check_batch(config: Config, samples: int | None) -> None:
     if samples is not None and config.global_batch_size > samples:
         raise ConfigError(
             f"The global batch of {config.global_batch_size} (batch_size={config.batch_size} on each of "
-            f"{config.workers} workers) exceeds the {samples} training samples. Use a smaller batch_size."
+            f"{_replicas(config)}) exceeds the {samples} training samples. Use a smaller batch_size."
         )
 
 

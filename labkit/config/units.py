@@ -5,6 +5,7 @@ import re
 
 _NUMBER = r"\s*(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*"
 _BANDWIDTH = re.compile(_NUMBER + r"([kKMGT]i?)?(bits?/s|bps|b/s|B/s|bytes?/s)\s*")
+_SIZE = re.compile(_NUMBER + r"([kKMGT]i?)?B\s*")
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _TIME = re.compile(
     _NUMBER + r"(days?|d|hours?|h|min|s|ms|us|\N{MICRO SIGN}s|\N{GREEK SMALL LETTER MU}s|ns)\s*"
@@ -23,10 +24,25 @@ def bytes_per_second(text: object) -> float:
     if not match or not 0 < float(match[1]) < math.inf:
         raise ValueError('it should be above 0 and have its unit, such as "20 Gbit/s" or "2.5 GB/s"')
     number, prefix, unit = match.groups("")
-    base = 1024 if prefix.endswith("i") else 1000
-    power = _POWERS[prefix[:1].upper()]
     per_byte = 1 if unit.startswith(("B", "byte")) else 8
-    return float(number) * base**power / per_byte
+    return float(number) * _factor(prefix) / per_byte
+
+
+def size_in_bytes(text: object) -> float:
+    """
+    >>> size_in_bytes("96 GB"), size_in_bytes("1 KiB")
+    (96000000000.0, 1024.0)
+    """
+    match = _SIZE.fullmatch(text) if isinstance(text, str) else None
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise ValueError('it should be above 0 and have its unit, such as "96 GB" or "80 GiB"')
+    number, prefix = match.groups("")
+    return float(number) * _factor(prefix)
+
+
+def _factor(prefix: str) -> float:
+    base = 1024 if prefix.endswith("i") else 1000
+    return float(base ** _POWERS[prefix[:1].upper()])
 
 
 def seconds(text: object) -> float:

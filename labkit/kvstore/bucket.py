@@ -1,17 +1,17 @@
 """What a `Strategy` is handed for one step of one bucket: its optimizer, and collectives that compress."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from labkit.comm import native
-from labkit.comm.collectives import split
+from labkit.comm.collectives import boundaries, split
 from labkit.comm.comm import Comm, collective
 from labkit.compression import compressed
 from labkit.compression.compressors import Compressor, Narrowing
-from labkit.device import Array, Shape
+from labkit.device import Array, Shape, square_norm
 from labkit.kvstore.update import Update
 from labkit.nn.own_optimizer import OptimizerShare
 from labkit.optimizer import State
@@ -73,7 +73,13 @@ class BucketOptimizer:
     """The optimizer as a strategy sees it: set up for one step, and holding one bucket's state."""
 
     def __init__(
-        self, comm: Comm, bucket: BucketState, update: Update, compressor: Compressor | None, sharded: bool
+        self,
+        comm: Comm,
+        bucket: BucketState,
+        update: Update,
+        compressor: Compressor | None,
+        sharded: bool,
+        whole_squares: Callable[[Array, int], float] | None = None,
     ):
         self.step = update.step
         self.collectives = BucketCollectives(comm, bucket, compressor, half_precision=update.may_overflow)
@@ -82,21 +88,27 @@ class BucketOptimizer:
         self._bucket = bucket
         self._update = update
         self._sharded = sharded
+        self._whole_squares = whole_squares
 
     def update(self, weights: Array, grads: Array) -> None:
         """Take one step, in place. Pass arrays of the same size each time, as the state has that size.
 
         A strategy that `shards_state` passes its own chunk of each, and every rank must make the call.
         """
-        over_shards = self._sum_over_ranks if self._sharded else None
         cost = self._update.cost(weights)
         bucket = self._bucket
         with self._comm.work("update", cost, nbytes=weights.nbytes, key=bucket.key):
-            applied = self._update.apply(weights, grads, bucket.optimizer, over_shards, share=bucket.share)
+            applied = self._update.apply(
+                weights, grads, bucket.optimizer, self._squared_norm, share=bucket.share
+            )
         if not applied:
             self.overflowed = True
 
-    def _sum_over_ranks(self, mine: float) -> float:
-        total = np.array([mine])
-        self._comm.allreduce(total)
+    def _squared_norm(self, grads: Array) -> float:
+        """Of the whole gradient, of which other workers may have other parts."""
+        comm = self._comm
+        start = boundaries(self._bucket.weights.size, comm.size)[comm.rank] if self._sharded else 0
+        total = np.array([self._whole_squares(grads, start) if self._whole_squares else square_norm(grads)])
+        if self._sharded:
+            comm.allreduce(total)
         return float(total[0])

@@ -66,7 +66,9 @@ class ReplicaStore(Store):
 
         # Replicas that must stay equal need the same optimizer, so each collective checks that too.
         comm = about(self.comm, bucket.key, "" if self.traits.local else f" with {update.optimizer}")
-        optimizer = BucketOptimizer(comm, bucket, update, compressor, sharded=self.traits.shards_state)
+        optimizer = BucketOptimizer(
+            comm, bucket, update, compressor, self.traits.shards_state, self.whole_squares
+        )
         with np.errstate(over="ignore", invalid="ignore"):  # training looks for what these would warn of
             self._run_strategy(comm, weights, grads, optimizer, bucket.strategy)
             if weights is not bucket.weights:

@@ -10,7 +10,7 @@ from labkit.comm.channel import context_of
 from labkit.comm.collectives import wait_all
 from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
-from labkit.device import Array, Cost, Sum
+from labkit.device import Array, Cost, Sum, square_norm
 from labkit.kvstore.messages import Received
 from labkit.kvstore.shard import EVERYONE, Shard, Snapshot
 from labkit.kvstore.store import Outcome
@@ -49,18 +49,18 @@ class ShardUpdater:
         weights = master_of(shard.value, shard.state) if update.keeps_master(shard.value) else shard.value
         summing = Cost(bytes=3 * weights.nbytes * len(pushes))  # each term reads two arrays and writes one
         cost = summing + update.cost(weights)
-        over_shards = partial(self._sum_over_servers, shard) if update.clip_norm else None
+        squared_norm = partial(self._squares_over_servers, shard) if update.clip_norm else square_norm
         with self._comm.work("update", cost, nbytes=weights.nbytes, key=shard.name.key, peer=rank):
             with _sum_of(pushes, shard, update, weights) as total:
-                applied = update.apply(weights, total, shard.state, over_shards, pulled.value, shard.share)
+                applied = update.apply(weights, total, shard.state, squared_norm, pulled.value, shard.share)
                 shard.reached[rank] = update.step + 1, update.seen
             if weights is not shard.value:
                 shard.value[...] = weights
         return applied
 
-    def _sum_over_servers(self, shard: Shard, mine: float) -> float:
+    def _squares_over_servers(self, shard: Shard, grads: Array) -> float:
         """Clipping needs the whole key's norm. Training then has one key, so rounds close together."""
-        comm = self._other_servers
+        comm, mine = self._other_servers, square_norm(grads)
         peers = [comm.servers[server] for server in shard.servers]
         for peer in peers:
             comm.send(np.array([mine]), peer)

@@ -1,7 +1,7 @@
 """The one thing that every store does: exchange a key's gradients for its new weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +58,9 @@ class Store(ABC):
         self.compressor: Compressor | None = None
         self.own_optimizer: OwnOptimizer | None = None  # the model's
         self.starts: dict[str, int] = {}  # for that: where each key lies in the model's flat weights
+        # If the model is cut among workers: from a bucket's gradients, or those from some place on in it, to
+        # their part of the whole model's squared norm.
+        self.whole_squares: Callable[[Array, int], float] | None = None
         opened.append(self)
 
     @property

@@ -1,6 +1,6 @@
 """Stores without servers. Each is one method, run for every bucket on a lane beside the backward pass.
 
-They use nothing that a `Strategy` of your own could not.
+They use nothing that a `Strategy` of your own could not, apart from the sharding of `zero2` and `fsdp`.
 """
 
 from typing import Any, Self
@@ -48,7 +48,7 @@ def declared_traits(strategy: Strategy | type[Strategy]) -> Traits:
 class Allreduce(Strategy):
     """Every worker gets the sum of all gradients, and makes the same update."""
 
-    traits = Traits(takes_compression="any", own_settings=frozenset({"algorithm"}))
+    traits = Traits(splits_models=True, takes_compression="any", own_settings=frozenset({"algorithm"}))
 
     def __init__(self, algorithm: Any = "auto"):
         self._algorithm = algorithm
@@ -74,6 +74,7 @@ class Zero(Strategy):
 
     traits = Traits(
         shards_state=True,
+        splits_models=True,
         takes_compression="16-bit",
         why_not_compressed="it sums each chunk on one rank, which only fp16 and bf16 allow",
     )
@@ -88,6 +89,29 @@ class Zero(Strategy):
         collectives.reduce_scatter(grads)  # now my_grads is the sum over all ranks
         optimizer.update(my_weights, my_grads)
         collectives.allgather(weights)  # now every rank has every updated chunk
+
+
+@built_in("zero2")
+class Zero2(Strategy):
+    """As `zero`, but a worker also keeps only its own chunk of the gradients.
+
+    So they must be summed as soon as they are made, within the passes. `parallel/sharding.py` does that, and
+    hands this only the worker's own chunks.
+    """
+
+    traits = Zero.traits.but(shards="gradients", own_settings=frozenset({"shard_size"}))
+
+    def exchange(
+        self, comm: Comm, weights: Array, grads: Array, optimizer: BucketOptimizer, state: dict[str, Any]
+    ) -> None:
+        optimizer.update(weights, grads)
+
+
+@built_in("fsdp")
+class FullySharded(Zero2):
+    """A worker keeps only its own chunk of the weights too, and gathers each layer just before it is used."""
+
+    traits = Zero2.traits.but(shards="weights")
 
 
 @built_in("local_sgd")

@@ -24,6 +24,12 @@ class Traits(Validated):
     shards_state: bool = False
     """Each worker updates only its own chunk of a bucket, and so holds 1/N of the optimizer's state."""
 
+    shards: Literal["nothing", "gradients", "weights"] = "nothing"
+    """What else each worker holds only 1/N of. With the weights, that goes for the gradients too."""
+
+    splits_models: bool = False
+    """It keeps nothing for itself but the optimizer's state, so it can serve each part of a model that is cut."""
+
     takes_compression: Literal["any", "16-bit", "none"] = "none"
 
     why_not_compressed: str = "a Strategy decides for itself what it sends"

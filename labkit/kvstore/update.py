@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.device import Array, Cost, square_norm
+from labkit.kvstore.traits import Traits
 from labkit.nn.own_optimizer import Groups, OptimizerShare
 from labkit.optimizer import OPTIMIZERS, Optimizer, State
 
@@ -63,13 +64,13 @@ class Update:
         weights: Array,
         grads: Array,
         state: State,
-        over_shards: Callable[[float], float] | None = None,
+        squared_norm: Callable[[Array], float] = square_norm,
         pulled: Array | None = None,
         share: OptimizerShare | None = None,
     ) -> bool:
         """Update `weights`, and return False if that was skipped because `grads` had overflowed.
 
-        Where `grads` is only a part of the gradient, `over_shards` sums a number over all the parts.
+        Where `grads` is only a part of the gradient, `squared_norm` must give that of all the parts.
         """
         optimizer = self.optimizer
         if optimizer is None:
@@ -77,9 +78,7 @@ class Update:
                 weights[...] = grads
             return True
         if self.needs_norm:
-            squares = square_norm(grads)
-            if over_shards:
-                squares = over_shards(squares)
+            squares = squared_norm(grads)
             if self.may_overflow and not math.isfinite(squares):
                 return False
             optimizer = self._clipped(optimizer, squares)
@@ -124,3 +123,13 @@ def slots_of(state: State) -> dict[str, Array]:
 
 def state_bytes(state: State) -> int:
     return sum(values.nbytes for values in slots_of(state).values())
+
+
+def optimizer_bytes(traits: Traits, weights: Array, slots: int, replicas: int) -> int:
+    """What a worker that has all of these weights will hold for their updates, once the first has been made."""
+    if traits.has_servers:
+        return 0
+    value_bytes = max(weights.dtype.itemsize, 4)
+    master = weights.size * value_bytes if weights.dtype == "float16" else 0
+    updated = math.ceil(weights.size / replicas) if traits.shards_state else weights.size
+    return master + slots * updated * value_bytes

@@ -5,6 +5,7 @@ from labkit.nn.network import Sequential
 from labkit.nn.normalization import BatchNorm
 from labkit.nn.residual import Residual
 from labkit.nn.spatial import Conv, GlobalAvgPool, MaxPool
+from labkit.nn.transformer.blueprint import gpt
 from labkit.nn.zoo import mlp
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "ReLU",
     "Residual",
     "Sequential",
+    "gpt",
     "mlp",
 ]

@@ -7,7 +7,7 @@ Half-precision arrays are widened for each product and narrowed after it, as a G
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,12 +15,13 @@ import numpy as np
 
 from labkit.config.validated import Count, Fraction, checked
 from labkit.device import Array, Shape, namespace
+from labkit.nn.precision import wide
 
 
 class Layer:
     """A model first sizes its layers to the data, and then gives them their parameters.
 
-    A layer keeps what `backward` needs from the last `forward` on `self`.
+    A layer keeps what `backward` needs from the last `forward` on `self`. So each pass gets a copy of it.
     """
 
     kind: ClassVar[str]  # the stem of its name, as in "dense1"
@@ -28,18 +29,26 @@ class Layer:
     # Set by `size_to`.
     shapes: dict[str, Shape]  # of its parameters
     flops: float = 0.0  # of one sample's forward pass
+    inputs = 0  # values in one sample's input
+    outputs = 0
 
-    # Set by the model, once, if the layer has parameters.
-    name = ""
-    params: dict[str, Array]  # views of the model's flat weights
-    grads: dict[str, Array]  # and of its flat gradients
-    need: Callable[[], None] | None = None  # returns once `params` are up to date
-    ready: Callable[[], None] | None = None  # says that `grads` can be sent
+    # Set by the model, once.
+    name = ""  # if the layer has parameters
+    number = 0  # among all the model's layers
     first = False  # no layer before it has parameters, so nobody needs its `dx`
 
-    # Set by the model before each pass.
+    # Set by its block before each pass.
+    params: dict[str, Array]  # views of the model's weights
+    grads: dict[str, Array]  # and the arrays for their gradients
     training = True
+    is_repeat = False  # the pass is being recomputed
     entropy: tuple[int, ...] = ()  # seeds the pass's randomness
+
+    def for_one_pass(self) -> "Layer":
+        """A copy that shares this layer's sizes and buffers, and can keep a pass's arrays for itself."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def size_to(self, shape: Shape, classes: int) -> Shape:
         """Work out `shapes` and `flops` for inputs of this shape, and return the shape of the output."""
@@ -58,19 +67,6 @@ class Layer:
             values = rng.standard_normal(weight.shape, "float32") * math.sqrt(2 / inputs_per_unit)
             weight[...] = namespace(weight).asarray(values)
 
-    def run(self, x: Array) -> Array:
-        """Wait for this layer's weights, and then go forward."""
-        if self.need:
-            self.need()
-        return self.forward(x)
-
-    def run_back(self, dy: Array) -> Array:
-        """Go backward, and then let this layer's gradients leave."""
-        dx = self.backward(dy)
-        if self.ready:
-            self.ready()
-        return dx
-
     def forward(self, x: Array) -> Array:
         """Return `y`."""
         raise NotImplementedError
@@ -88,28 +84,25 @@ class Layer:
 def size_in_order(layers: Sequence[Layer], shape: Shape, classes: int) -> Shape:
     """Size each layer to the output of the one before, and return the shape of the last one's."""
     for layer in layers:
+        layer.inputs = math.prod(shape)
         shape = layer.size_to(shape, classes)
+        layer.outputs = math.prod(shape)
     return shape
 
 
 def run_in_order(layers: Sequence[Layer], x: Array) -> Array:
     for layer in layers:
-        x = layer.run(x)
+        x = layer.forward(x)
     return x
 
 
 def run_back_in_reverse(layers: Sequence[Layer], dy: Array) -> Array:
     """The chain rule: each layer's `dx` is the `dy` of the layer before it."""
     for layer in reversed(layers):
-        dy = layer.run_back(dy)
+        dy = layer.backward(dy)
         if layer.first:
             break
     return dy
-
-
-def wide(x: Array) -> Array:
-    """`x` in float32 if it is in half precision; otherwise `x` itself."""
-    return x.astype("float32") if x.dtype.itemsize == 2 else x
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import DTypeLike
 
@@ -31,11 +31,46 @@ class LayerInfo:
     tensors: dict[str, Shape]  # its parameters, by their full names
     forward: Cost
     backward: Cost
+    saved: int = 0  # the values that it keeps for its backward pass, where its block does not say
+    outputs: int = 0  # and those that it passes on
+    weights_share: float = 0.5  # of `backward`, that goes to its parameters' gradients and not to its input's
 
     @property
     def size(self) -> int:
         """How many values its parameters have in all."""
         return sum(map(math.prod, self.tensors.values()))
+
+
+class Cut(NamedTuple):
+    """Which part of a whole parameter a worker has."""
+
+    axis: int
+    start: int
+    stop: int
+
+    @property
+    def place(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.axis, slice(self.start, self.stop))
+
+
+@dataclass
+class Pass:
+    """One micro-batch on its way through one chunk of the model, and back."""
+
+    batch: Any = None  # a `Profile` has none
+    samples: int = 1
+    entropy: tuple[int, ...] = (0,)  # to seed dropout
+    chunk: int = 0
+    purpose: Literal["train", "score", "predict"] = "train"
+    top_k: int = 1
+    is_repeat: bool = False  # it is being recomputed
+    puts_off_weights: bool = False  # `backward` leaves their gradients to `backward_of_weights`
+    is_first: bool = True  # to add gradients to this chunk's in its step
+    is_last: bool = True
+
+    activations: Any = None  # what comes from the stage before, and then what goes on; or their gradients
+    saved: list[Any] = field(default_factory=list)  # by each block
+    put_off: list[Any] = field(default_factory=list)
 
 
 def parameter_views(layers: Sequence[LayerInfo], flat: Array) -> Iterator[tuple[str, Array]]:
@@ -49,16 +84,21 @@ def parameter_views(layers: Sequence[LayerInfo], flat: Array) -> Iterator[tuple[
 
 
 class Model(ABC):
-    """One rank's copy of a model.
+    """One rank's copy of a model, or its part of one.
 
     All its parameters are views of the one flat array `weights`, in the order of its layers, and their
     gradients are views of `grads` in the same way. So several layers can be sent as one slice, with no copy.
+    If the weights are sharded, those two are phantoms.
     """
 
     # A batch's loss is a mean over its samples, or over terms that each pass counts, or is a sum.
     loss_is: Literal["mean", "counted mean", "sum"] = "mean"
     needs_every_worker = False  # its passes make collectives, which a worker with no sample must join too
     needs_whole_batch = False  # its loss is of a global batch, and no mean or sum over that batch's parts
+    adds_up_passes = False  # its backward pass adds to the gradients of the step's earlier ones
+    is_split = False  # this worker has only a part of the model, or of its gradients
+    tied: int | None = None  # the layer of which a worker at the pipeline's other end has a copy
+    validation_batch: int | None = None  # if that need not be a training batch
     optimizer: OwnOptimizer | None = None
     callbacks: Sequence[Callable[[Any], Any]] = ()  # the user's, if they had to be copied along with it
     generators: frozenset[str] = frozenset()  # the process's shared random generators that it draws from
@@ -66,9 +106,10 @@ class Model(ABC):
     def __init__(self, layers: Sequence[LayerInfo], empty: Allocator, dtype: DTypeLike):
         self.layers = layers
         self._buffers: dict[str, Array] = {}
-        # The loop sets these two anew for each pass.
-        self.entropy: tuple[int, ...] = (0,)  # to seed dropout
-        self.samples = 1
+        self.cuts: dict[str, Cut] = {}  # of its parameters that are parts of larger ones
+        self.chunk_layers = [list(range(len(layers)))]  # the positions of each chunk's layers
+        self.count_memory: Callable[[str, int], None] = lambda kind, nbytes: None
+        self.begin(Pass())
         self.terms = 0.0  # of the last pass, if it counts them; in units of which a usual sample has one
         self.on_greenlet = False  # true on the virtual clock, where a hook may switch to another rank
         self.offsets = [0, *accumulate(layer.size for layer in layers)]  # each layer's start, then the end
@@ -77,6 +118,29 @@ class Model(ABC):
         self.grads = empty(size, dtype)
         self.weights[...] = 0
         self.grads[...] = 0
+        self.example = self.weights  # an array on its device
+
+    def begin(self, run: Pass) -> None:
+        """The next calls of `forward` and `backward` are for this pass."""
+        self.current = run
+        self.entropy = run.entropy
+        self.samples = run.samples
+
+    def order_of_use(self, chunk: int, is_forward: bool) -> list[int]:
+        """The layers whose weights a pass needs, in order."""
+        return self.chunk_layers[chunk][:: 1 if is_forward else -1]
+
+    def bucket_breaks(self) -> set[int]:
+        """The layers that must start a bucket, as their gradients are ready at other times than the last's."""
+        tied = () if self.tied is None else (self.tied, self.tied + 1)
+        return {layers[0] for layers in self.chunk_layers} | set(tied)
+
+    def own_part(self, name: str, whole: Array) -> Array:
+        """This worker's, of an array with the shape of a whole parameter."""
+        return whole[self.cuts[name].place] if name in self.cuts else whole
+
+    def set_weights(self, flat: Array) -> None:
+        self.weights[...] = beside(self.weights, flat)
 
     @property
     def buffers(self) -> dict[str, Array]:
@@ -109,6 +173,10 @@ class Model(ABC):
 
         `ready(i)` is called once layer i's gradient is complete and its weights will not be read again.
         """
+
+    def backward_of_weights(self, ready: Hook) -> None:
+        """The half of a backward pass that was put off."""
+        raise NotImplementedError
 
     @abstractmethod
     def score(self, batch: Any, top_k: int) -> Score:

@@ -1,22 +1,30 @@
-"""Layers one after another: the blueprint that a user writes, and the model that a rank builds from it."""
+"""Layers one after another: the blueprint that a user writes, and the blocks that a rank makes of it."""
 
 import copy
 import math
 from collections import Counter
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from labkit.config.limits import MOST_LAYERS, check_size
-from labkit.device import Allocator, Array, Cost, Shape, square_norm
+from labkit.device import Array, Cost, Phantom, Shape, beside, namespace
 from labkit.errors import ConfigError
+from labkit.nn.block import Block
+from labkit.nn.block_model import BlockBlueprint, BlockOptions, weights_dtype
 from labkit.nn.layers import Layer, cross_entropy, run_back_in_reverse, run_in_order, size_in_order
-from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
+from labkit.nn.model import LayerInfo, Pass
+from labkit.nn.precision import BFLOAT16_BITS, narrow, wide
 from labkit.nn.score import Score, with_accuracy
+from labkit.nn.sizes_only import SizesOnlyBlueprint
+from labkit.nn.weights import Weights
+
+_MOST_FEATURES = 1 << 18  # in a validation batch
+_SMALLEST_BATCH, _LARGEST_BATCH = 8, 512
 
 
-class Sequential(Blueprint):
+class Sequential(BlockBlueprint):
     """Layers applied in order, and then a softmax with cross-entropy. It sizes itself to the data."""
 
     def __init__(self, *layers: Layer, name: str = ""):
@@ -30,11 +38,22 @@ class Sequential(Blueprint):
     def __repr__(self) -> str:
         return self._name
 
-    def describe(self, shape: Shape, classes: int) -> list[LayerInfo]:
-        return _describe(self._sized(shape, classes))
+    def blocks(self, shape: Shape, classes: int, options: BlockOptions) -> list[Block]:
+        """A block is a layer with parameters, and those after it that have none."""
+        groups: list[list[Layer]] = [[]]
+        for layer in self._sized(shape, classes):
+            if _with_parameters([layer]) and _with_parameters(groups[-1]):
+                groups.append([])
+            groups[-1].append(layer)
+        first, *others = groups
+        blocks = [LayerBlock(first, options.dtype, _with_channel(shape))]
+        return [*blocks, *(LayerBlock(group, options.dtype) for group in others), SoftmaxLoss()]
 
-    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
-        return SequentialModel(self._sized(shape, classes), _with_channel(shape), empty, dtype, seed)
+    def sizes_only(self, shape: Shape, classes: int) -> BlockBlueprint:
+        return SizesOnlyBlueprint(self.describe(shape, classes))
+
+    def validation_batch(self, shape: Shape) -> int:
+        return int(np.clip(_MOST_FEATURES // math.prod(shape), _SMALLEST_BATCH, _LARGEST_BATCH))
 
     def _sized(self, shape: Shape, classes: int) -> list[Layer]:
         """Copies of the layers, sized to this data and named."""
@@ -49,88 +68,91 @@ class Sequential(Blueprint):
         for layer in trained:
             seen[layer.kind] += 1
             layer.name = f"{layer.kind}{seen[layer.kind]}"
+        for number, leaf in enumerate(_leaves(layers)):
+            leaf.number = number
+        # Within a `Residual` even the first layer must return its `dx`, to be added to the shortcut's.
+        trained[0].first = any(layer is trained[0] for layer in layers)
         return layers
 
 
-class SequentialModel(Model):
-    """One rank's copy of a `Sequential`."""
+class LayerBlock(Block):
+    """A few layers as one block. Each pass runs copies of them, and those are what it saves.
 
-    def __init__(self, stack: list[Layer], shape: Shape, empty: Allocator, dtype: DTypeLike, seed: int):
-        super().__init__(_describe(stack), empty, dtype)
+    The model's first block is given the `input_shape` of a sample.
+    """
+
+    def __init__(self, stack: list[Layer], dtype: str, input_shape: Shape | None = None):
+        self.layers = _describe(stack)
         self._stack = stack
-        self._leaves = _leaves(stack)
-        self._shape = shape
-        self._need: Hook | None = None  # the hooks of the pass that is under way
-        self._ready: Hook | None = None
-        self._give_layers_their_parameters(seed)
+        self._dtype = dtype
+        self._input_shape = input_shape
 
-    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
-        x, labels = batch
-        self._need = need
-        scores = self._scores(x, training=True)
-        self._need = None
-        loss, self._dscores = cross_entropy(scores, labels)
-        return loss
+    def forward(self, weights: Weights, x: Array, run: Pass) -> tuple[Array, Any]:
+        stack = [layer.for_one_pass() for layer in self._stack]
+        for leaf in _leaves(stack):
+            leaf.training = run.purpose == "train"
+            leaf.is_repeat = run.is_repeat
+            leaf.entropy = (*run.entropy, leaf.number)  # so that no two layers draw the same numbers
+        _lend(weights, stack)
+        if self._input_shape:
+            inputs = beside(weights.as_stored(next(iter(self.layers[0].tensors))), run.batch[0])
+            x = narrow(inputs.reshape(len(inputs), *self._input_shape), weights.dtype)
+        y = run_in_order(stack, _for_layers(x))
+        _take_back(stack)
+        counted = Phantom(len(x) * sum(layer.saved for layer in self.layers), weights.dtype)
+        return narrow(y, weights.dtype), (stack, counted)
 
-    def backward(self, ready: Hook, scale: float) -> None:
-        self._ready = ready
-        dscores = (self._dscores * scale).astype(self.weights.dtype, copy=False)
-        run_back_in_reverse(self._stack, dscores)
+    def backward(self, weights: Weights, saved: Any, dy: Array) -> Array:
+        stack, _ = saved
+        _lend(weights, stack)
+        for layer in _with_parameters(stack):
+            layer.grads = {each: weights.gradient_to_fill(f"{layer.name}.{each}") for each in layer.shapes}
+        dx = run_back_in_reverse(stack, _for_layers(dy))
+        return None if self._input_shape else narrow(dx, weights.dtype)
 
-    def predict(self, x: Array) -> Array:
-        """Scores of shape (samples, classes)."""
-        return self._scores(x, training=False)
-
-    def score(self, batch: tuple[Array, Array], top_k: int) -> Score:
-        x, labels = batch
-        outputs = self.predict(x)
-        loss, _ = cross_entropy(outputs, labels)
-        return with_accuracy(Score(loss, len(labels)), outputs, labels, top_k)
-
-    def overflowing_layer(self, batch: tuple[Array, Array]) -> str | None:
-        x = self._as_input(batch[0])
-        name = None
-        for layer in self._stack:
-            x = layer.run(x)
-            trained = _with_parameters([layer])
-            if trained:  # a layer without parameters has no name, so the one before it is reported
-                name = trained[0].name
-            if not math.isfinite(square_norm(x.reshape(-1))):
-                return name
-        return None
-
-    def _scores(self, x: Array, training: bool) -> Array:
-        for number, leaf in enumerate(self._leaves):
-            leaf.training = training
-            leaf.entropy = (*self.entropy, number)  # so that no two layers draw the same numbers
-        return run_in_order(self._stack, self._as_input(x))
-
-    def _as_input(self, x: Array) -> Array:
-        return x.reshape(len(x), *self._shape).astype(self.weights.dtype, copy=False)
-
-    def _give_layers_their_parameters(self, seed: int) -> None:
-        weights = self.named(self.weights)
-        grads = self.named(self.grads)
-        rng = np.random.default_rng(seed)
-        trained = _with_parameters(self._stack)
-        for position, layer in enumerate(trained):
-            layer.params = {tensor: weights[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
-            layer.grads = {tensor: grads[f"{layer.name}.{tensor}"] for tensor in layer.shapes}
-            layer.need = partial(self._call_need, position)
-            layer.ready = partial(self._call_ready, position)
+    def initial_weights(self, rng: np.random.Generator, example: Array) -> Iterator[tuple[str, Array]]:
+        self.buffers = {}
+        for layer in _with_parameters(self._stack):
+            zeros = namespace(example).zeros
+            params = {each: zeros(shape, weights_dtype(self._dtype)) for each, shape in layer.shapes.items()}
+            layer.params = params
             layer.initialize(rng)
-            for name, buffer in getattr(layer, "buffers", {}).items():
-                self._buffers[f"{layer.name}.{name}"] = buffer
-        # Within a `Residual` even the first layer must return its `dx`, to be added to the shortcut's.
-        trained[0].first = any(layer is trained[0] for layer in self._stack)
+            layer.params = {}
+            self.buffers |= {f"{layer.name}.{name}": x for name, x in getattr(layer, "buffers", {}).items()}
+            yield from ((f"{layer.name}.{each}", values) for each, values in params.items())
 
-    def _call_need(self, position: int) -> None:
-        if self._need:
-            self._need(position)
 
-    def _call_ready(self, position: int) -> None:
-        if self._ready:
-            self._ready(position)
+class SoftmaxLoss(Block):
+    is_body = False
+
+    def forward(self, weights: Weights, scores: Array, run: Pass) -> tuple[Any, Any]:
+        if run.purpose == "predict":
+            return _for_layers(scores), None
+        scores, labels = wide(scores), beside(scores, run.batch[1])
+        loss, dscores = cross_entropy(scores, labels)
+        if run.purpose == "score":
+            return with_accuracy(Score(loss, len(labels)), scores, labels, run.top_k), None
+        return loss, dscores
+
+    def backward(self, weights: Weights, dscores: Array, scale: float) -> Array:
+
+        return narrow(dscores * scale, weights.dtype)
+
+
+def _for_layers(x: Array) -> Array:
+    """They know float16, but not bfloat16's bits."""
+    return wide(x) if x.dtype == BFLOAT16_BITS else x
+
+
+def _lend(weights: Weights, stack: list[Layer]) -> None:
+    for layer in _with_parameters(stack):
+        layer.params = {each: _for_layers(weights.as_stored(f"{layer.name}.{each}")) for each in layer.shapes}
+
+
+def _take_back(stack: list[Layer]) -> None:
+    """Or a saved copy would keep weights alive that were only gathered for this pass."""
+    for layer in _with_parameters(stack):
+        layer.params = {}
 
 
 def _with_channel(shape: Shape) -> Shape:
@@ -160,5 +182,6 @@ def _describe(layers: list[Layer]) -> list[LayerInfo]:
         tensors = {f"{owner.name}.{tensor}": shape for tensor, shape in owner.shapes.items()}
         forward = Cost(flops=sum(leaf.flops for leaf in group), kernels=len(group))
         backward = forward + forward  # two products for each of forward's: one for dW, and one for dx
-        described.append(LayerInfo(owner.name, tensors, forward, backward))
+        # A GPU's library keeps each layer's input, and works a ReLU in place.
+        described.append(LayerInfo(owner.name, tensors, forward, backward, owner.inputs, group[-1].outputs))
     return described

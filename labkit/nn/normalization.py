@@ -9,7 +9,8 @@ from pydantic import Field
 
 from labkit.config.validated import NonNegative
 from labkit.device import Array, Shape, namespace
-from labkit.nn.layers import Layer, wide
+from labkit.nn.layers import Layer
+from labkit.nn.precision import wide
 
 _FLOPS_PER_VALUE = 4  # subtract the mean, divide by the deviation, scale and shift
 _ZeroToOne = Annotated[NonNegative, Field(le=1)]
@@ -51,7 +52,8 @@ class BatchNorm(Layer):
             mean = x.mean(axis=self._other_axes)  # (channels,)
             centred = x - self._per_channel(mean)
             variance = (centred * centred).mean(axis=self._other_axes)
-            self._update_running_means(mean, variance, _values_per_channel(x))
+            if not self.is_repeat:
+                self._update_running_means(mean, variance, _values_per_channel(x))
         else:
             centred = x - self._per_channel(self.buffers["running_mean"])
             variance = self.buffers["running_var"]

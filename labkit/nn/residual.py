@@ -37,6 +37,12 @@ class Residual(Layer):
             )
         return from_body
 
+    def for_one_pass(self) -> Layer:
+        twin = super().for_one_pass()
+        vars(twin)["body"] = [layer.for_one_pass() for layer in self.body]
+        vars(twin)["shortcut"] = [layer.for_one_pass() for layer in self.shortcut]
+        return twin
+
     def leaves(self) -> Iterator[Layer]:
         for layer in (*self.body, *self.shortcut):
             yield from layer.leaves()
@@ -46,7 +52,6 @@ class Residual(Layer):
 
     def backward(self, dy: Array) -> Array:
         """Both branches get all of `dy`, and their gradients add."""
-        # The shortcut goes first, since gradients must become ready in the reverse of the order of `leaves`.
         through_shortcut = run_back_in_reverse(self.shortcut, dy)
         through_body = run_back_in_reverse(self.body, dy)
         return through_body + through_shortcut

@@ -5,19 +5,28 @@ Users make one with `labkit.Profile`.
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from numpy.typing import DTypeLike
-
-from labkit.device import Allocator, Array, Cost, Shape
-from labkit.nn.model import Blueprint, Hook, LayerInfo, Model
-from labkit.nn.score import Score
+from labkit.device import Array, Cost, Phantom, Shape
+from labkit.nn.block import Block
+from labkit.nn.block_model import BlockBlueprint, BlockOptions
+from labkit.nn.model import LayerInfo, Pass
+from labkit.nn.transformer.blueprint import Transformer
+from labkit.nn.weights import Weights
 
 _BYTES = 4  # of a parameter, for `megabytes`
 
 
-class SizesOnlyBlueprint(Blueprint):
-    def __init__(self, layers: list[LayerInfo]):
+class SizesOnlyBlueprint(BlockBlueprint):
+    """A chain of these layers; or, for a `transformer`, its own blocks over phantom arrays."""
+
+    def __init__(self, layers: list[LayerInfo], transformer: Transformer | None = None):
+        self._transformer = transformer
         self._layers = layers
+
+    @classmethod
+    def of(cls, transformer: Transformer) -> "SizesOnlyBlueprint":
+        return SizesOnlyBlueprint(transformer.describe((), 0), transformer.sizes_only((), 0))
 
     @property
     def parameters(self) -> int:
@@ -27,11 +36,10 @@ class SizesOnlyBlueprint(Blueprint):
     def megabytes(self) -> float:
         return self.parameters * _BYTES / 1e6
 
-    def describe(self, shape: Shape, classes: int) -> list[LayerInfo]:
-        return self._layers
-
-    def build(self, shape: Shape, classes: int, empty: Allocator, dtype: DTypeLike, seed: int) -> Model:
-        return _SizesOnlyModel(self._layers, empty, dtype)
+    def blocks(self, shape: Shape, classes: int, options: BlockOptions) -> list[Block]:
+        if self._transformer:
+            return self._transformer.blocks(shape, classes, options)
+        return [*map(_SizesOnlyBlock, self._layers), _NoLoss(self._layers[-1].outputs)]
 
 
 def equal_layers(count: int) -> list[LayerInfo]:
@@ -63,17 +71,30 @@ def timed(layers: list[LayerInfo], seconds: float) -> list[LayerInfo]:
     ]
 
 
-class _SizesOnlyModel(Model):
-    """It calls the hooks and computes nothing. The training loop waits out each layer's cost."""
+class _SizesOnlyBlock(Block):
+    """It computes nothing. The training loop waits out its layer's cost."""
 
-    def forward(self, batch: tuple[Array, Array], need: Hook) -> float:
-        for position in range(len(self.layers)):
-            need(position)
-        return math.nan
+    def __init__(self, layer: LayerInfo):
+        self.layers = [layer]
 
-    def backward(self, ready: Hook, scale: float) -> None:
-        for position in reversed(range(len(self.layers))):
-            ready(position)
+    def forward(self, weights: Weights, x: Array, run: Pass) -> tuple[Array, Any]:
+        (layer,) = self.layers
+        saved = Phantom(run.samples * layer.saved, weights.dtype)
+        return Phantom(run.samples * layer.outputs, weights.dtype), (saved, 0 if x is None else x.size)
 
-    def score(self, batch: tuple[Array, Array], top_k: int) -> Score:
-        raise TypeError("A Profile has no weights to predict with.")
+    def backward(self, weights: Weights, saved: Any, dy: Array) -> Array:
+        _, inputs = saved
+        return Phantom(inputs, weights.dtype)
+
+
+class _NoLoss(Block):
+    is_body = False
+
+    def __init__(self, classes: int):
+        self._classes = classes
+
+    def forward(self, weights: Weights, x: Array, run: Pass) -> tuple[float, Any]:
+        return math.nan, Phantom(run.samples * self._classes, "float32")
+
+    def backward(self, weights: Weights, saved: Any, scale: float) -> Array:
+        return saved.astype(weights.dtype)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from labkit.config.validated import Count, Index
 from labkit.device import Array, Shape, namespace
 from labkit.errors import ConfigError
-from labkit.nn.layers import Layer, wide
+from labkit.nn.layers import Layer
+from labkit.nn.precision import wide
 
 
 class _Windowed(Layer):

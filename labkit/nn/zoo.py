@@ -5,11 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 from labkit.config.limits import MOST_LAYERS, check_size
+from labkit.nn.block_model import BlockBlueprint
 from labkit.nn.layers import Dense, Dropout, Layer, ReLU
 from labkit.nn.network import Sequential
 from labkit.nn.normalization import BatchNorm
 from labkit.nn.residual import Residual
 from labkit.nn.spatial import Conv, GlobalAvgPool, MaxPool
+from labkit.nn.transformer.blueprint import gpt
 
 
 def mlp(hidden: int | Sequence[int] = (256,)) -> Sequential:
@@ -158,10 +160,11 @@ IMAGENET_MODELS: dict[str, Callable[[], Sequential]] = {
     "vgg16": vgg16,
     **{f"resnet{depth}": partial(resnet, depth) for depth in _RESNET_STAGES},
 }
-MODELS: dict[str, Callable[[], Sequential]] = {
+MODELS: dict[str, Callable[[], BlockBlueprint]] = {
     "mlp": mlp,
     "mlp-wide": partial(mlp, (1024, 1024)),
     "lenet": lenet,
     "resnet20": resnet20,
+    "gpt": partial(gpt, layers=2, hidden=64, heads=4, seq_len=12),
     **IMAGENET_MODELS,
 }

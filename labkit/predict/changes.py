@@ -39,11 +39,17 @@ def _still_valid(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
         del settings["batch_size"]
     if "workers" in changes:
         settings["rank_order"] = None
+    if changes.get("tensor_parallel") == 1:
+        settings["sequence_parallel"] = False
+    if changes.get("pipeline_parallel") == 1 or changes.get("schedule", old["schedule"]) != old["schedule"]:
+        settings |= {"schedule": "1f1b", "virtual_stages": 1}
     if "kvstore" in changes:
         traits = traits_of(changes["kvstore"])
         settings["servers"] = settings["servers"] or None
         if not traits.has_servers:
             settings["priority"] = False
+        if "shard_size" not in traits.own_settings:
+            settings["shard_size"] = None
         if "algorithm" not in traits.own_settings:
             settings["algorithm"] = "auto"
     stragglers = [dict(straggler) for straggler in old["stragglers"]]

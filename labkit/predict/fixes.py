@@ -27,6 +27,12 @@ def usual_fixes(replay: Replay) -> Iterator[Fix]:
         yield Fix("smaller buckets", {"bucket_mb": float(f"{smaller:.2g}")})
     if traits_of(settings["kvstore"]).has_servers:
         yield from _for_servers(settings)
+    if settings["pipeline_parallel"] > 1:
+        yield from _for_pipelines(settings)
+    if settings["recompute"]:
+        yield Fix("no recomputing", {"recompute": None}, "more memory")
+    if settings["kvstore"] == "fsdp":
+        yield Fix("keep the weights whole", {"kvstore": "zero2"}, "more memory")
     if settings["kvstore"] != "allreduce":
         yield Fix("allreduce", {"kvstore": "allreduce"})
     if settings["kvstore"] != "dist_async":
@@ -37,6 +43,14 @@ def usual_fixes(replay: Replay) -> Iterator[Fix]:
         yield Fix("16-bit gradients", {"compression": "fp16"}, "rounding")
     yield Fix("twice the batch", {"batch_size": 2 * settings["batch_size"]}, "fewer updates an epoch")
     yield Fix("a faster network", {"network": "infiniband"}, "new hardware")
+
+
+def _for_pipelines(settings: dict[str, Any]) -> Iterator[Fix]:
+    if settings["schedule"] != "zero_bubble":
+        yield Fix("zero-bubble schedule", {"schedule": "zero_bubble"}, "more memory on the last stages")
+    if settings["virtual_stages"] == 1:
+        yield Fix("interleave", {"schedule": "interleaved", "virtual_stages": 2}, "twice the messages")
+    yield Fix("twice the micro-batches", {"accumulate": 2 * settings["accumulate"]}, "fewer updates an epoch")
 
 
 def _for_servers(settings: dict[str, Any]) -> Iterator[Fix]:

@@ -14,6 +14,7 @@ from labkit.analysis import evidence, stragglers
 from labkit.analysis.steady import SteadyState
 from labkit.config import units
 from labkit.config.cluster import VirtualCluster
+from labkit.config.layout import Layout
 from labkit.config.settings import Config
 from labkit.config.straggler import Straggler
 from labkit.device import Cost
@@ -21,8 +22,16 @@ from labkit.errors import ConfigError
 from labkit.kvstore.registry import traits_of
 from labkit.nn.model import LayerInfo
 from labkit.nn.sizes_only import SizesOnlyBlueprint
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.optimizer import OPTIMIZERS
-from labkit.predict.replay import Replay, as_bandwidth, as_latency, final_settings, recorded_layers
+from labkit.predict.replay import (
+    Replay,
+    as_bandwidth,
+    as_latency,
+    final_settings,
+    recorded_layers,
+    recorded_model,
+)
 from labkit.record.record import Record
 
 _BYTES = 4  # of a parameter
@@ -42,8 +51,8 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
     layers = recorded_layers(steady.record) or _layers_from_transfers(steady)
     own_work = stragglers.own_work(steady).groupby("rank").mean()
     usual = own_work.quantile(0.5, interpolation="lower")  # seconds in each phase
-    model = _timed_model(steady, layers, usual, samples=settings["batch_size"] * settings["accumulate"])
-    nbytes = _BYTES * model.parameters
+    model = _timed_model(steady, layers, usual, settings)
+    nbytes = _BYTES * model.parameters // Layout.of(settings).replica_size  # of a worker's part
 
     settings["stragglers"] = slow_workers(steady, excess=own_work - usual)
     servers = evidence.servers(steady)
@@ -55,8 +64,8 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
     else:
         speeds = _worker_speeds(settings, nbytes, usual["update"])
 
-    has_flops = any(layer.forward.flops for layer in layers)
-    timed_by_flops = SizesOnlyBlueprint(layers) if has_flops else None
+    has_flops = any(layer.forward.flops or layer.forward.half_flops for layer in layers)
+    timed_by_flops = recorded_model(steady.record) if has_flops else None
     if steady.alone:  # no link was measured, so it gets the default network
         return Replay(model, settings, VirtualCluster(**_NO_OVERHEADS, **speeds), timed_by_flops)
     cluster = VirtualCluster(**MEASURED_HARDWARE, **speeds, bandwidth=first_guess(steady, 2 * nbytes))
@@ -120,14 +129,21 @@ def _layers_from_transfers(steady: SteadyState) -> list[LayerInfo]:
 
 
 def _timed_model(
-    steady: SteadyState, layers: list[LayerInfo], usual: pd.Series, samples: int
+    steady: SteadyState, layers: list[LayerInfo], usual: pd.Series, settings: dict[str, Any]
 ) -> SizesOnlyBlueprint:
     """Share the passes' measured seconds among the layers, as their costs were shared."""
     backward = usual.get("backward", 0.0)
     forward = usual.drop(["update", "backward"], errors="ignore").sum()  # and all else that comes first
     if steady.alone:  # it waited only for its own threads
         forward += steady.exposed
-    costs = [layer.forward.seconds or layer.forward.flops or 1e-12 for layer in layers]
+    if settings["recompute"] == "full":  # the replay will add the second forward pass itself
+        backward = max(backward - usual.get("forward", 0.0), 0.0)
+    # A worker has only its part of the model, which is as if it had all of it for fewer samples.
+    samples = settings["batch_size"] * settings["accumulate"] / Layout.of(settings).replica_size
+    if saved := steady.record.info.transformer:
+        speed = {"samples_per_second": samples / (forward + backward)}
+        return SizesOnlyBlueprint.of(Transformer.from_json(saved | speed))
+    costs = [layer.forward.amount or 1e-12 for layer in layers]
     total = sum(costs)
     timed = []
     for layer, cost in zip(layers, costs, strict=True):
@@ -151,7 +167,7 @@ def _worker_speeds(settings: dict[str, Any], nbytes: int, seconds: float) -> dic
     """From the bytes that a worker's update streams through memory, and the `seconds` that it takes."""
     updating: float = OPTIMIZERS[settings["optimizer"]].passes() * nbytes
     if traits_of(settings["kvstore"]).shards_state:
-        updating /= settings["workers"]
+        updating /= settings["shard_size"] or Layout.of(settings).data
     speed = as_bandwidth(updating / max(seconds, _INSTANT))
     return {"memory_bandwidth": speed, "server_bandwidth": speed}
 

@@ -7,10 +7,12 @@ from typing import Any
 from labkit.analysis.summary import judged_hosts
 from labkit.config.catalog import SPEED_SETTINGS
 from labkit.config.cluster import VirtualCluster
+from labkit.config.layout import Layout
 from labkit.config.settings import Config
 from labkit.device import Cost
 from labkit.nn.model import LayerInfo
 from labkit.nn.sizes_only import SizesOnlyBlueprint
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.record.record import Record
 
 _STEPS = 16
@@ -27,7 +29,7 @@ class Replay:
 def replay_of_virtual(record: Record, config: Config) -> Replay:
     """A virtual run has recorded all that made its times, so its replay is exact."""
     cluster = VirtualCluster._from_json(record.info.cluster).replace(mtbf=None)
-    return Replay(SizesOnlyBlueprint(recorded_layers(record)), final_settings(record, config), cluster)
+    return Replay(recorded_model(record), final_settings(record, config), cluster)
 
 
 def final_settings(record: Record, config: Config) -> dict[str, Any]:
@@ -49,15 +51,23 @@ def final_settings(record: Record, config: Config) -> dict[str, Any]:
             settings |= {"rank_order": None, "stragglers": stragglers}
         settings["workers"] = workers
     if global_batch:
-        settings["batch_size"] = math.ceil(global_batch / settings["workers"] / config.accumulate)
+        settings["batch_size"] = math.ceil(global_batch / Layout.of(settings).data / config.accumulate)
     return settings | {"steps": _STEPS}
+
+
+def recorded_model(record: Record) -> SizesOnlyBlueprint:
+    if record.info.transformer:
+        return SizesOnlyBlueprint.of(Transformer.from_json(record.info.transformer))
+    return SizesOnlyBlueprint(recorded_layers(record))
 
 
 def recorded_layers(record: Record) -> list[LayerInfo]:
     layers = []
     for layer in record.info.layers:
         tensors = {name: tuple(shape) for name, shape in layer["tensors"].items()}
-        layers.append(LayerInfo(layer["name"], tensors, Cost(**layer["forward"]), Cost(**layer["backward"])))
+        costs = Cost(**layer["forward"]), Cost(**layer["backward"])
+        newer = {name: layer[name] for name in ("saved", "outputs", "weights_share") if name in layer}
+        layers.append(LayerInfo(layer["name"], tensors, *costs, **newer))
     return layers
 
 

@@ -47,6 +47,7 @@ class RunInfo:
     layers: list[dict[str, Any]] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     pytorch: dict[str, Any] = field(default_factory=dict)  # of a module: how it is called, and its types
+    transformer: dict[str, Any] = field(default_factory=dict)  # its architecture, and FLOPs a token
     changes: list[dict[str, Any]] = field(default_factory=list)  # id, time, step, settings
     described: list[str] = field(default_factory=list)  # the settings that are saved only in words
     resumed: dict[str, int] = field(default_factory=dict)  # at the start: step, seen, and lr_scaling's passes

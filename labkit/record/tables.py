@@ -139,11 +139,13 @@ class CheckpointRow(NamedTuple):
 
 @table("memory", sorted_by=("time", "rank"))
 class MemoryRow(NamedTuple):
-    """What each worker of a script held at the end of a step, about twice a second."""
+    """A row whenever the bytes of one kind that a worker holds have changed, after a pass or at its peak."""
 
     rank: Annotated[Int32, "The worker"]
     time: Annotated[Float64, "When it was counted"]
-    kind: Annotated[Text, "`weights`, `gradients`, `optimizer`, or `other` for the rest of its peak so far"]
+    kind: Annotated[
+        Text, "`weights`, `gradients`, `optimizer`, `activations` or `buffers`; a script has `other`"
+    ]
     bytes: Annotated[Int64, "The bytes held"]
 
 

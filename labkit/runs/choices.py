@@ -9,6 +9,7 @@ from labkit.config.catalog import SETTINGS
 from labkit.errors import check_choice
 from labkit.kvstore.registry import STORES
 from labkit.optimizer import OPTIMIZERS
+from labkit.parallel.schedules import SCHEDULES
 
 
 def choices_of(setting: str) -> list[str]:
@@ -17,6 +18,7 @@ def choices_of(setting: str) -> list[str]:
         "kvstore": STORES,
         "optimizer": OPTIMIZERS,
         "algorithm": ["auto", *ALGORITHMS],
+        "schedule": SCHEDULES,
         "compression": COMPRESSORS,
     }
     if SETTINGS[setting].kind != "string":

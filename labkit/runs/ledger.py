@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from labkit.config.deployment import Deployment
+from labkit.config.layout import Layout
 from labkit.config.settings import Config
 from labkit.data.sampler import Sampler
 from labkit.record.checkpoint import Checkpoint
@@ -110,6 +111,7 @@ class Ledger:
         sampler = Sampler(self._record.info.data.get("train"), self._config.seed)
         sampler.seen, sampler.earlier_groups = start.seen, group.earlier_groups
 
+        layout = Layout.of(self._record.info.settings, len(group.starts))
         recorder = Recorder()
         next_step = start.step
         for number, step in enumerate(missing):
@@ -117,7 +119,8 @@ class Ledger:
                 sampler.skip(self._batch_at(recorded))
             next_step = step + 1
             epoch = int(sampler.epochs)
-            samples = len(sampler.take(self._batch_at(step), rank, len(group.starts)).rows)
+            share = sampler.take(self._batch_at(step), layout.position(rank).data, layout.data)
+            samples = len(share.rows) if layout.reports_for_replica(rank) else 0
             rate = rates.get(step, math.nan)
             recorder.add(
                 StepRow(rank, step, epoch, times[number], times[number + 1], samples, math.nan, rate)

@@ -6,6 +6,8 @@ from typing import Any
 from labkit.config.groups import ModelSettings
 from labkit.errors import ConfigError, check_choice
 from labkit.nn.model import Blueprint
+from labkit.nn.sizes_only import SizesOnlyBlueprint
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.nn.zoo import MODELS
 
 
@@ -25,3 +27,10 @@ def blueprint_of(settings: ModelSettings) -> Blueprint:
         )
     check_choice("model", model, MODELS)
     return MODELS[model]()
+
+
+def transformer_of(blueprint: Blueprint) -> Transformer | None:
+    """Whether it has values or is a `Profile`."""
+    if isinstance(blueprint, SizesOnlyBlueprint):
+        return blueprint._transformer
+    return blueprint if isinstance(blueprint, Transformer) else None

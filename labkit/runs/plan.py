@@ -1,5 +1,6 @@
 """Checks a training run's settings against each other, in the caller, before anything starts."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 import psutil
 
 from labkit.compression.compressors import make_compressor
-from labkit.config.groups import ExchangeSettings, UpdateSettings
+from labkit.config.groups import ExchangeSettings
 from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.settings import Config, check_batch, check_failure_settings
 from labkit.errors import ConfigError
 from labkit.kvstore.registry import check_pairing, traits_of
 from labkit.runs.choices import check_algorithm
-from labkit.runs.profile import Profile
-from labkit.runs.resume import LIMITS, EarlierRun
+from labkit.runs.defaults import brought_by_model, in_words, with_defaults
+from labkit.runs.fitting import check_fits, needed_by
+from labkit.runs.layouts import check_layout, check_model_divides
+from labkit.runs.resume import EarlierRun
 from labkit.runs.task import Task, task_of
 from labkit.runtime.job import LeastMemory
 from labkit.runtime.runtime import Runtime
@@ -22,8 +25,6 @@ from labkit.training.briefing import Briefing
 from labkit.training.callbacks import check_callbacks
 from labkit.training.wholeness import Wholeness
 
-_EPOCHS = 20
-_PROFILE_STEPS = 10
 _WRITING_SHARE = 0.05  # of the time in which a checkpoint is being written, if labkit chooses how often
 _SNAPSHOTS = 2  # that a rank keeps, if the run may restart
 _SLOT_BYTES = 4  # an optimizer's state is float32, whatever the model's dtype
@@ -43,17 +44,17 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
     if settings.get("resume") is not None:
         earlier = EarlierRun(settings["resume"])
         settings = earlier.settings_with(settings)
-    config = Config.of(**_with_defaults(settings))
-    _check_exchange(ExchangeSettings.within(config), config.dtype)
-    check_callbacks(config.callbacks)
-    check_failure_settings(config)
-    runtime.check(config)
-    _check_overhead(config.workers, runtime)
-
+    config = _checked(settings, runtime)
     task = task_of(config, runtime, earlier)
-    check_batch(config, task.data.train.length if task.data else None)
-    check_size("The number of layers with parameters", len(task.layers), MOST_LAYERS)
-    briefing = Briefing(passes=config.workers * config.accumulate)
+    _suiting(task, config)
+    if (capacity := runtime.worker_memory()) < math.inf:
+        check_fits(
+            config, task, capacity, lambda changes: _suiting(task, _checked(settings | changes, runtime))
+        )
+    if task.data and (brought := brought_by_model(settings)):
+        task.data.notes.append(f"model={config.model!r} brings {in_words(brought)}.")
+
+    briefing = Briefing(passes=config.replicas * config.accumulate)
     if earlier:
         briefing = earlier.briefing(config, task.layers, task.data)
     if config.restarts and not config.checkpoint_every:
@@ -66,27 +67,22 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
     return Plan(config, task, briefing, _wholeness(config, task), memory)
 
 
-def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that depend on other settings."""
-    settings = dict(settings)
-    kvstore = settings.get("kvstore", ExchangeSettings().kvstore)
-    if not traits_of(kvstore).has_servers:
-        settings["servers"] = 0  # so that one set of settings can be tried on every store
-    elif settings.get("servers") is None:
-        settings["servers"] = 1
-    elif settings["servers"] == 0:
-        raise ConfigError(f"servers=0 is not valid for {kvstore}: use 1 or more, or kvstore='allreduce'.")
-    has_own_rate = callable(settings.get("optimizer"))
-    if settings.get("lr") is None:
-        settings["lr"] = None if has_own_rate else UpdateSettings().lr
-    if has_own_rate:
-        settings.setdefault("momentum", 0)
-    is_profile = isinstance(settings.get("model"), Profile)
-    if is_profile:
-        settings["dataset"] = None
-    if all(settings.get(limit) is None for limit in LIMITS):
-        settings |= {"steps": _PROFILE_STEPS} if is_profile else {"epochs": _EPOCHS}
-    return settings
+def _checked(settings: dict[str, Any], runtime: Runtime) -> Config:
+    config = Config.of(**with_defaults(settings))
+    _check_exchange(ExchangeSettings.within(config), config.dtype)
+    check_callbacks(config.callbacks)
+    check_failure_settings(config)
+    runtime.check(config)
+    _check_overhead(config.workers, runtime)
+    check_layout(config)
+    return config
+
+
+def _suiting(task: Task, config: Config) -> Config:
+    check_batch(config, task.data.train.length if task.data else None)
+    check_size("The number of layers with parameters", len(task.layers), MOST_LAYERS)
+    check_model_divides(config, task)
+    return config
 
 
 def _check_exchange(settings: ExchangeSettings, dtype: str) -> None:
@@ -115,6 +111,9 @@ def _optimizer_bytes(task: Task) -> int:
 
 def _least_memory(config: Config, task: Task) -> LeastMemory:
     traits = traits_of(config.kvstore)
+    if traits.shards != "nothing" or config.layout.replica_size > 1:
+        needed = needed_by(config, task)
+        return LeastMemory(worker=needed["weights"] + needed["gradients"] + needed["optimizer"], server=0)
     copies = 1 + _SNAPSHOTS if config.restarts and traits.in_step else 1
     gradients = _weight_bytes(task)
     replica = gradients + copies * _weight_bytes(task)

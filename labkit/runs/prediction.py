@@ -12,17 +12,19 @@ from labkit.data.sources import is_torch_dataset
 from labkit.data.tables import features_of
 from labkit.device import Array
 from labkit.errors import ConfigError, DataError, RunError
-from labkit.nn.network import SequentialModel
+from labkit.nn.block_model import BlockModel
+from labkit.nn.model import Blueprint
 from labkit.runs.handle import RunHandle
 from labkit.runs.models import blueprint_of, is_torch_module
 
 
 def predict(run: RunHandle, samples: Any, model: Any, collate: Any, as_scores: bool) -> Array:
-    info, weights, config = run._record.info, run._record.weights, run.config
+    info, config = run._record.info, run.config
     if not isinstance(config, Config) or "shape" not in info.data:
         raise ConfigError("predict is for a run that has trained a model on data.")
-    if info.live or not weights:
-        raise RunError(f"The run is {run.status}, and has no weights to predict with. Call run.wait() first.")
+    if info.transformer:
+        raise ConfigError("predict is for classifiers and PyTorch modules. A transformer has run.generate().")
+    weights = final_weights(run)
     model = _given_again(run, "model", model)
     data = info.data
 
@@ -45,9 +47,15 @@ def predict(run: RunHandle, samples: Any, model: Any, collate: Any, as_scores: b
 
         outputs = outputs_of(model, weights, info.pytorch, batches)
     else:
-        trained = _with_weights(model, weights, data)
+        trained = with_weights(blueprint_of(ModelSettings(model=model)), weights, data)
         outputs = [trained.predict(batch) for batch in batches]
     return _joined(outputs) if as_scores else _as_labels(_joined(outputs), data["classes"])
+
+
+def final_weights(run: RunHandle) -> dict[str, Array]:
+    if run._record.info.live or not run._record.weights:
+        raise RunError(f"The run is {run.status}, and has no weights to predict with. Call run.wait() first.")
+    return run._record.weights
 
 
 def _given_again(run: RunHandle, name: str, given: Any) -> Any:
@@ -91,10 +99,9 @@ def _without_ones(shape: Any) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _with_weights(model: Any, weights: dict[str, Array], data: dict[str, Any]) -> SequentialModel:
-    blueprint = blueprint_of(ModelSettings(model=model))
+def with_weights(blueprint: Blueprint, weights: dict[str, Array], data: dict[str, Any]) -> BlockModel:
     built = blueprint.build(tuple(data["shape"]), len(data["classes"]), np.empty, "float32", 0)
-    assert isinstance(built, SequentialModel)
+    assert isinstance(built, BlockModel)
     ours = dict(built.export())
     if {name: x.shape for name, x in ours.items()} != {name: x.shape for name, x in weights.items()}:
         raise ConfigError("predict: the parameters of this model are not those of the run's.")

@@ -1,13 +1,17 @@
 """`Profile`: the ways in which a user can describe a model that is only sizes and times."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from labkit.config.hugging_face import read_config
 from labkit.config.limits import MOST_LAYERS, check_size
+from labkit.config.transformers import PRESETS, Architecture
 from labkit.config.validated import Count, Positive, Validated
 from labkit.errors import ConfigError, check_choice
 from labkit.nn.model import LayerInfo
 from labkit.nn.sizes_only import SizesOnlyBlueprint, equal_layers, resized, timed
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
 from labkit.runs.models import is_torch_module
 
@@ -16,16 +20,17 @@ class _Arguments(Validated):
     megabytes: Positive | None
     layers: Count | None
     samples_per_second: Positive | None
+    seq_len: Count | None
 
 
 class Profile(SizesOnlyBlueprint):
-    """A model by name, a PyTorch module, or `megabytes` of float32 weights in `layers` equal layers.
+    """A model by name or by its config.json, a PyTorch module, or `megabytes` of weights in equal `layers`.
 
     `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
-    from its FLOPs and the virtual GPU. With a name, `megabytes` scales every layer to that total.
+    from its FLOPs and the virtual GPU. With an image model's name, `megabytes` scales every layer to that total.
 
-    >>> Profile("resnet18").parameters
-    11689512
+    >>> Profile("resnet18").parameters, Profile("llama3-8b").parameters
+    (11689512, 8030261248)
     """
 
     def __init__(
@@ -36,35 +41,44 @@ class Profile(SizesOnlyBlueprint):
         layers: int | None = None,
         samples_per_second: float | None = None,
         input_shape: Sequence[int] | None = None,
+        seq_len: int | None = None,
     ):
-        given = _Arguments(megabytes=megabytes, layers=layers, samples_per_second=samples_per_second)
-        self._arguments: dict[str, Any] = {
-            "model": model if isinstance(model, str | None) else type(model).__name__,
-            **dict(given),
-        }
+        given = _Arguments(
+            megabytes=megabytes, layers=layers, samples_per_second=samples_per_second, seq_len=seq_len
+        )
+        self._arguments: dict[str, Any] = {"model": _in_words(model), **dict(given)}
         self.samples_per_second = given.samples_per_second
-        if model is not None:
-            if layers is not None:
-                raise ConfigError("This model has layers of its own; leave out layers=.")
-            described = _measured(model, input_shape)
-        elif megabytes is None or samples_per_second is None:
-            raise ConfigError("A Profile needs a model's name, or both megabytes= and samples_per_second=.")
+        if model is not None and layers is not None:
+            raise ConfigError("This model has layers of its own; leave out layers=.")
+        if architecture := _architecture(model, given.seq_len):
+            if megabytes is not None or input_shape is not None:
+                raise ConfigError(
+                    "A transformer has sizes of its own; leave out megabytes= and input_shape=."
+                )
+            transformer = Transformer(
+                architecture, has_values=False, samples_per_second=given.samples_per_second
+            )
+            super().__init__(transformer.describe((), 0), transformer)
+        elif seq_len is not None:
+            raise ConfigError("seq_len is for a transformer.")
         else:
-            check_size("layers", given.layers or 1, MOST_LAYERS)
-            described = equal_layers(given.layers or 1)
-        if given.megabytes is not None:
-            described = resized(described, given.megabytes)
-        if given.samples_per_second is not None:
-            described = timed(described, 1 / given.samples_per_second)
-        super().__init__(described)
+            super().__init__(_chain_of_layers(model, given, input_shape))
 
     @classmethod
-    def _of(cls, layers: list[LayerInfo]) -> "Profile":
-        """Of the layers that a run recorded."""
+    def transformer(cls, *, samples_per_second: float | None = None, **sizes: Any) -> "Profile":
+        """Of a transformer, with the arguments of `labkit.nn.gpt`."""
+        return cls(Transformer(Architecture(**sizes)), samples_per_second=samples_per_second)
+
+    @classmethod
+    def _of(cls, model: SizesOnlyBlueprint) -> "Profile":
+        """Of the model that a run recorded."""
+        layers = model.describe((), 0)
         profile = cls.__new__(cls)
-        SizesOnlyBlueprint.__init__(profile, layers)
+        SizesOnlyBlueprint.__init__(profile, layers, model._transformer)
         profile.samples_per_second = None
         profile._arguments = {"megabytes": round(profile.megabytes, 2), "layers": len(layers)}
+        if model._transformer:
+            profile._arguments = {"model": model._transformer}
         return profile
 
     def __repr__(self) -> str:
@@ -72,11 +86,50 @@ class Profile(SizesOnlyBlueprint):
         return f"labkit.Profile({', '.join(given).removeprefix('model=')})"
 
 
+def _in_words(model: Any) -> Any:
+    if isinstance(model, os.PathLike):
+        return os.fspath(model)
+    return model if isinstance(model, str | Transformer | None) else type(model).__name__
+
+
+def _architecture(model: Any, seq_len: int | None) -> Architecture | None:
+    """If the model is a transformer."""
+    is_name = isinstance(model, str)
+    if is_name and model in IMAGENET_MODELS:
+        return None
+    if isinstance(model, Transformer):
+        sizes = dict(model.architecture)
+    elif is_name and model in PRESETS:
+        sizes = PRESETS[model]
+    elif isinstance(model, os.PathLike) or (
+        is_name and (model.endswith(".json") or os.path.exists(os.path.expanduser(model)))
+    ):
+        sizes = read_config(model)
+    else:
+        return None
+    return Architecture(**sizes | {"seq_len": seq_len or sizes["seq_len"]})
+
+
+def _chain_of_layers(model: Any, given: _Arguments, input_shape: Sequence[int] | None) -> list[LayerInfo]:
+    if model is not None:
+        described = _measured(model, input_shape)
+    elif given.megabytes is None or given.samples_per_second is None:
+        raise ConfigError("A Profile needs a model's name, or both megabytes= and samples_per_second=.")
+    else:
+        check_size("layers", given.layers or 1, MOST_LAYERS)
+        described = equal_layers(given.layers or 1)
+    if given.megabytes is not None:
+        described = resized(described, given.megabytes)
+    if given.samples_per_second is not None:
+        described = timed(described, 1 / given.samples_per_second)
+    return described
+
+
 def _measured(model: Any, shape: Sequence[int] | None) -> list[LayerInfo]:
     if is_torch_module(model):
         from labkit.pytorch.description import describe_on_zeros
 
         return describe_on_zeros(model, tuple(shape) if shape else None)
-    check_choice("Profile: model", model, IMAGENET_MODELS)
+    check_choice("Profile: model", model, [*IMAGENET_MODELS, *PRESETS])
     usual_shape, classes = IMAGENET
     return IMAGENET_MODELS[model]().describe(tuple(shape or usual_shape), classes)

@@ -71,6 +71,7 @@ class Recovery(Attempts):
             briefing=pickle.dumps(replace(self._briefing, changes=made), pickle.HIGHEST_PROTOCOL),
             faults=tuple(self._faults),
             min_workers=min(self._fewest, self._wanted),
+            workers_step=self._config.workers_step,
             may_restart=self._policy.may_restart,
         )
 
@@ -92,6 +93,10 @@ class Recovery(Attempts):
         endings = {result.ended_by for result in results}
         if "resize" not in endings:
             self._record.weights = results[0].weights
+            if (
+                not self._record.weights
+            ):  # no worker had them all, and the last checkpoint has joined the parts
+                self._record.take_weights_from(self._state.checkpoint)
             self._record.info.weights_step = -1
             self._note_if_behind()
             return "stopped" if "stop" in endings else "finished"

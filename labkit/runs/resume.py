@@ -5,6 +5,7 @@ from typing import Any
 
 from labkit.config.catalog import LAYOUT_SETTINGS
 from labkit.config.cluster import VirtualCluster
+from labkit.config.layout import Layout
 from labkit.config.plain import to_plain
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
@@ -90,9 +91,9 @@ class EarlierRun:
         if samples := self._info.data["train"]:  # which a stream does not know
             self._check_unfinished("epochs", config.epochs, done=resumption.seen / samples)
 
-        passes = config.workers * config.accumulate
+        passes = config.replicas * config.accumulate
         if config.global_batch_size == self._at_checkpoint()["global_batch_size"]:
-            passes = self._info.resumed.get("passes", old.workers * old.accumulate)
+            passes = self._info.resumed.get("passes", old.replicas * old.accumulate)
         return Briefing(passes, resumption)
 
     def _at_checkpoint(self) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class EarlierRun:
                 if "batch" in change:
                     settings["global_batch_size"] = change["batch"]
                 elif "batch_size" in change["settings"]:
-                    passes = settings["workers"] * settings["accumulate"]
+                    passes = Layout.of(settings).data * settings["accumulate"]
                     settings["global_batch_size"] = settings["batch_size"] * passes
         return settings
 
@@ -125,6 +126,12 @@ class EarlierRun:
             dropped.add("min_workers")
         if "optimizer" in given and callable(given["optimizer"]) != ("optimizer" in self._info.described):
             dropped.update(("lr", "momentum", "wd"))  # a PyTorch optimizer has its own
+        if given.get("kvstore", old.kvstore) != old.kvstore or workers != old.workers:
+            dropped.add("shard_size")
+        if given.get("tensor_parallel") == 1:
+            dropped.add("sequence_parallel")
+        if given.get("pipeline_parallel") == 1 or given.get("schedule", old.schedule) != old.schedule:
+            dropped.update(("schedule", "virtual_stages"))
         if not old.servers:
             dropped.add("servers")
         return dropped

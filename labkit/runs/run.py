@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from labkit.analysis import summary
+from labkit.analysis import language, summary
 from labkit.analysis.goodput import goodput
 from labkit.config.settings import Config
 from labkit.record.journal import save_run
@@ -43,6 +43,21 @@ class Run(RunHandle):
     def accuracy(self) -> float:
         """The last accuracy over the whole validation set, from 0 to 1. NaN if there is none."""
         return summary.accuracy(self._record)
+
+    @property
+    def perplexity(self) -> float:
+        """Of a transformer: e to the power of its last validation loss a token."""
+        return language.perplexity(self._record)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of a transformer: `throughput` times its `seq_len`."""
+        return language.tokens_per_second(self._record)
+
+    @property
+    def mfu(self) -> float:
+        """Of a transformer: the share of its GPUs' peak FLOPs that the model uses. NaN on a real CPU."""
+        return language.mfu(self._record)
 
     @property
     def notes(self) -> list[str]:
@@ -87,13 +102,15 @@ class Run(RunHandle):
 
     @property
     def memory(self) -> "pd.DataFrame":
-        """Of a script: the bytes that each worker held, by kind, about twice a second."""
+        """The bytes that each worker held, by kind. A row holds until the next of its worker and kind."""
         return self._record.frame("memory")
 
     @property
     def peak_memory(self) -> float:
-        """Of a script: the most bytes that any worker has held. NaN if none were counted."""
-        return float(self.memory.groupby(["rank", "time"])["bytes"].sum().max())
+        """The most bytes that any worker has held. NaN if none were counted."""
+        from labkit.analysis.memory import peak
+
+        return peak(self.memory)
 
     @property
     def output(self) -> str:
@@ -141,6 +158,15 @@ class Run(RunHandle):
         from labkit.runs.prediction import predict
 
         return predict(self, X, model, collate, scores)
+
+    def generate(self, prompt: Any, tokens: int = 50, *, temperature: float = 0.0, seed: int = 0) -> Any:
+        """The prompt, as text or as a list of tokens, and what a transformer adds to it.
+
+        At `temperature` 0 each token is the likeliest. At 1 it is drawn by its probability.
+        """
+        from labkit.runs.generation import Sampling, generate
+
+        return generate(self, prompt, Sampling(tokens=tokens, temperature=temperature, seed=seed))
 
     def plot(self) -> "Picture":
         """Throughput, loss and accuracy over time, and a timeline of the last steps."""

@@ -73,7 +73,7 @@ def job_for(plan: Plan, pace: float | None = None) -> Job:
     worker = partial(loop.train, for_workers)
     server = partial(
         serve_training,
-        compressor=make_compressor(config.compression),
+        compressor=make_compressor(for_workers.compression),
         blueprint=task.blueprint if task.has_own_optimizer else None,
     )
     return Job(
@@ -95,6 +95,8 @@ def record_for(plan: Plan, name: str, runtime: Runtime) -> Record:
     if plan.task.data:
         info.data = plan.task.data.summary()
     info.pytorch = plan.task.pytorch
+    if transformer := plan.task.transformer:
+        info.transformer = transformer.to_json()
     if resumption := plan.briefing.resumption:
         info.resumed = {
             "step": resumption.checkpoint.step,

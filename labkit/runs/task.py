@@ -3,16 +3,22 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from labkit.compression.compressors import make_compressor
 from labkit.config.groups import ModelSettings
 from labkit.config.settings import Config
+from labkit.data import arithmetic
 from labkit.data.dataset import Dataset
 from labkit.data.sources import load_dataset
+from labkit.data.tokens import load_tokens
+from labkit.device import Shape
 from labkit.errors import ConfigError, check_choice
 from labkit.kvstore.registry import traits_of
+from labkit.nn.block_model import weights_dtype
 from labkit.nn.model import Blueprint, LayerInfo
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.nn.zoo import IMAGENET, IMAGENET_MODELS
 from labkit.optimizer import OPTIMIZERS, SGD
-from labkit.runs.models import blueprint_of, is_torch_module
+from labkit.runs.models import blueprint_of, is_torch_module, transformer_of
 from labkit.runs.profile import Profile
 from labkit.runs.resume import EarlierRun
 from labkit.runtime.runtime import Runtime
@@ -30,6 +36,15 @@ class Task:
     for_workers: dict[str, Any] = field(default_factory=dict)  # settings that they get in place of the user's
     pytorch: dict[str, Any] = field(default_factory=dict)  # as in `RunInfo`
 
+    @property
+    def sizes(self) -> tuple[Shape, int]:
+        """Of a sample, and the number of classes."""
+        return (self.data.shape, len(self.data.classes)) if self.data else ((), 0)
+
+    @property
+    def transformer(self) -> Transformer | None:
+        return transformer_of(self.blueprint)
+
 
 def task_of(config: Config, runtime: Runtime, earlier: EarlierRun | None) -> Task:
     if isinstance(config.optimizer, str):
@@ -40,17 +55,49 @@ def task_of(config: Config, runtime: Runtime, earlier: EarlierRun | None) -> Tas
     _check_nothing_for_pytorch(config)
     if isinstance(blueprint, Profile):
         _check_profile(config, blueprint, runtime)
-        return Task(blueprint, None, blueprint.describe((), 0), config.dtype, *_state_of_rule(config))
+        data = None
+    elif isinstance(blueprint, Transformer):
+        data = _tokens(config, blueprint)
+        blueprint = blueprint.with_vocab(data.vocab)
+    else:
+        data = _samples(config)
+    layers = blueprint.describe(data.shape, len(data.classes)) if data else blueprint.describe((), 0)
+    task = Task(blueprint, data, layers, weights_dtype(config.dtype), *_state_of_rule(config))
+    if config.dtype == "bfloat16" and _may_narrow_gradients(config):
+        task.for_workers["compression"] = "bf16"
+    return task
+
+
+def _samples(config: Config) -> Dataset:
+    if _is_arithmetic(config):
+        raise ConfigError(f"dataset='{arithmetic.NAME}' is text, for a language model. Use model='gpt'.")
     for_imagenet = isinstance(config.model, str) and config.model in IMAGENET_MODELS
-    data = load_dataset(
+    return load_dataset(
         config.dataset,
         config.validation,
         config.label,
         scale=config.scale_features,
         made_for=IMAGENET if for_imagenet else None,
     )
-    layers = blueprint.describe(data.shape, len(data.classes))
-    return Task(blueprint, data, layers, config.dtype, *_state_of_rule(config))
+
+
+def _tokens(config: Config, transformer: Transformer) -> Dataset:
+    model = transformer.architecture
+    if config.label is not None:
+        raise ConfigError("label is for a table. A language model's label is each next token.")
+    if _is_arithmetic(config):
+        return arithmetic.arithmetic(config.validation, model.seq_len, model.vocab)
+    return load_tokens(config.dataset, config.validation, model.seq_len, model.vocab)
+
+
+def _is_arithmetic(config: Config) -> bool:
+    return isinstance(config.dataset, str) and config.dataset == arithmetic.NAME
+
+
+def _may_narrow_gradients(config: Config) -> bool:
+    """They are kept in float32, and travel in two bytes if nothing else has been chosen for them."""
+    has_choice = make_compressor(config.compression) or config.algorithm != "auto"
+    return not has_choice and traits_of(config.kvstore).takes_compression != "none"
 
 
 def _state_of_rule(config: Config) -> tuple[int, bool]:
@@ -101,7 +148,6 @@ def _check_nothing_for_pytorch(config: Config) -> None:
     given = {
         "forward": config.forward is not None,
         "collate": config.collate is not None,
-        "dtype='bfloat16'": config.dtype == "bfloat16",
     }
     for name, is_given in given.items():
         if is_given:

@@ -10,7 +10,7 @@ from labkit.analysis import summary
 from labkit.analysis.steady import SteadyState
 from labkit.config.catalog import SPEED_SETTINGS
 from labkit.config.settings import Config
-from labkit.errors import ConfigError, RunError
+from labkit.errors import ConfigError, OutOfMemory, RunError
 from labkit.predict import script
 from labkit.predict.changes import changed
 from labkit.predict.fixes import usual_fixes
@@ -43,7 +43,7 @@ def fixes(run: RunHandle) -> pd.DataFrame:
     for fix in script.usual_fixes(replay) if isinstance(replay, ScriptReplay) else usual_fixes(replay):
         try:
             after = summary.throughput(_simulate(_changed(replay, fix.changes)))
-        except ConfigError:  # it does not go with this run's other settings
+        except (ConfigError, OutOfMemory):  # it does not go with this run's other settings
             continue
         rows.append((fix.name, after / before, after, fix.changes, fix.catch))
     table = pd.DataFrame(rows, columns=["fix", "speedup", "throughput", "changes", "catch"])
@@ -67,7 +67,7 @@ def _simulate(replay: _AnyReplay) -> Record:
 def _settings_of(replay: Replay) -> dict[str, Any]:
     model = replay.model
     if not isinstance(model, Profile):  # else it is the user's own
-        model = Profile._of(model.describe((), 0))
+        model = Profile._of(model)
     return replay.settings | {"model": model}
 
 

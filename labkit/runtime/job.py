@@ -37,6 +37,7 @@ class Job:
     briefing: bytes | None = None  # pickled; its contents are left in every worker's context
     faults: tuple[Fault, ...] = ()
     min_workers: int | None = None  # if there is no room for all
+    workers_step: int = 1  # and then by how many at a time it can shrink
     may_restart: bool = False  # if it fails
     # Given what the ranks hold when it is cut off, and the number of workers: what to bring to the caller.
     worth_rescuing: Callable[[Collection[Label], int], list[Label]] | None = None

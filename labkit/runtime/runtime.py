@@ -1,5 +1,6 @@
 """What the caller asks of a runtime. There are two, and no caller asks which one it has."""
 
+import math
 from abc import ABC, abstractmethod
 
 from labkit.config.deployment import Deployment
@@ -21,6 +22,10 @@ class Runtime(ABC):
     @abstractmethod
     def uses_callers_memory(self, real_weights: bool) -> bool:
         """Whether the ranks' arrays would take up this machine's memory."""
+
+    def worker_memory(self) -> float:
+        """The bytes that a worker may hold, if that is known before it starts."""
+        return math.inf
 
     def least_overhead(self, workers: int) -> float:
         """Bytes of this machine's memory that so many training workers take, whatever their model."""

@@ -4,7 +4,8 @@ Weights, optimizer state and residuals are saved by parameter name, so they outl
 servers, workers or store. What else a strategy or compressor keeps makes sense only in the same layout.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from labkit.device import Array
 from labkit.kvstore.traits import Traits
-from labkit.nn.model import LayerInfo, parameter_views
+from labkit.nn.model import Cut, LayerInfo
 from labkit.record.checkpoint import ANYONE, Checkpoint, Part, Piece
 from labkit.training.progress import Place
 
@@ -33,7 +34,8 @@ class Assembly:
         own = _by_worker(pieces, len(starts))
 
         info = [{name: piece.info[name] for name in _SAVED} for piece in own]
-        info[0]["exported"] = replica.info["exported"]
+        layouts = [replica.info, *(piece.info["layout"] for piece in own if "layout" in piece.info)]
+        info[0]["exported"] = {name: source for each in layouts for name, source in each["exported"].items()}
         if "callbacks" in replica.info:
             info[0]["callbacks"] = replica.info["callbacks"]
         holders = [*enumerate(own), *((0, piece) for piece in [replica, *shards])]
@@ -50,7 +52,7 @@ class Assembly:
             for rank, start in enumerate(starts):
                 info[rank] |= self._place_on_servers(reached, rank, start, info[rank]["epoch"])._asdict()
 
-        tensors = self._tensors(holders, replica.info["buckets"]) if self.has_values else {}
+        tensors = self._tensors(holders, replica.info) if self.has_values else {}
         return Checkpoint(min(each["step"] for each in info), info, tensors)
 
     def _place_on_servers(
@@ -62,26 +64,50 @@ class Assembly:
             return start
         return Place(step, seen, epoch=(seen - 1) // self.samples if self.samples else epoch)
 
-    def _tensors(self, holders: list[tuple[int, Piece]], bucket_starts: dict[str, int]) -> dict[str, Array]:
+    def _tensors(self, holders: list[tuple[int, Piece]], usual_layout: dict[str, Any]) -> dict[str, Array]:
+        """First each part of the model is put together, as its workers have it. Then the parts are joined."""
         tensors = {}
-        flats: dict[str, Array] = {}  # each laid out like the weights
-        size = sum(layer.size for layer in self.layers)
+        parts: dict[tuple[Any, ...], _Part] = {}
+        whole = [(name, shape, None) for layer in self.layers for name, shape in layer.tensors.items()]
         for rank, piece in holders:
+            layout = piece.info.get("layout", usual_layout)
             for part, values in piece.arrays.items():
-                is_shared = part.name.startswith("optimizer/") and not self.traits.local
-                name = f"{0 if is_shared else rank}/{part.name}"
+                is_shared = part.name.startswith(("weights", "optimizer/")) and not self.traits.local
+                kind = f"{0 if is_shared else rank}/{part.name}"
                 if not part.bucket:
-                    tensors[name] = values
+                    tensors[kind] = values
                     continue
-                if name not in flats:
-                    flats[name] = np.zeros(size, values.dtype)
-                start = bucket_starts[part.bucket] + part.start
-                flats[name][start : start + values.size] = values
+                key = kind, *layout.get("part", ())
+                if key not in parts:
+                    parts[key] = _Part(layout.get("tensors", whole), values.dtype)
+                start = layout["buckets"][part.bucket] + part.start
+                parts[key].flat[start : start + values.size] = values
 
-        for kind, flat in flats.items():
-            for name, values in parameter_views(self.layers, flat):
-                tensors[f"{kind}/{name}"] = values
+        shapes = {name: shape for name, shape, _ in whole}
+        for (kind, *_), of_workers in parts.items():
+            for name, values, cut in of_workers.tensors():
+                if cut is None:
+                    tensors[f"{kind}/{name}"] = values
+                    continue
+                if f"{kind}/{name}" not in tensors:
+                    tensors[f"{kind}/{name}"] = np.zeros(shapes[name], values.dtype)
+                tensors[f"{kind}/{name}"][Cut(*cut).place] = values
         return tensors
+
+
+class _Part:
+    """One kind of array for one part of the model. Each of the `tensors` has a name, a shape and maybe a `Cut`."""
+
+    def __init__(self, tensors: Sequence[Any], dtype: Any):
+        self._tensors = tensors
+        self.flat = np.zeros(sum(math.prod(shape) for _, shape, _ in tensors), dtype)
+
+    def tensors(self) -> Iterator[tuple[str, Array, Any]]:
+        start = 0
+        for name, shape, cut in self._tensors:
+            stop = start + math.prod(shape)
+            yield name, self.flat[start:stop].reshape(shape), cut
+            start = stop
 
 
 def _reached_by_shard(shards: list[Piece], starts: Sequence[Place]) -> dict[str, list[list[int]]]:

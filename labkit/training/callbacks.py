@@ -38,6 +38,8 @@ class State:
 
     @property
     def model(self) -> Any:
+        if self._model.is_split:
+            raise ConfigError("A callback cannot have state.model here, as no worker holds the whole of it.")
         model = self._model.for_callbacks()
         if self._norm is None:
             self._norm = square_norm(self._model.weights)

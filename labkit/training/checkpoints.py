@@ -41,17 +41,33 @@ class Checkpointer:
         self._progress = progress
         self._loss_scale = loss_scale
         self._callbacks = callbacks
-        self._takes_snapshots = config.restarts > 0
+        # Where each worker has its own part of the model, the others' copies cannot make up for a lost one's.
+        self._takes_snapshots = config.restarts > 0 and not model.is_split
         self._frozen = model.frozen()
-        self._layout = {
+        self._layout: dict[str, Any] = {
             "buckets": {bucket.key: bucket.part.start for bucket in exchange.buckets},
             "exported": model.export_sources(),
         }
+        self._is_first_copy = True  # of its part of the model
+        if model.is_split:
+            self._describe_part(config)
         # Whether workers may all have the same state, and whether that is certain without asking them.
-        self._may_be_alike = self._store.identical and not self._store.traits.shards_state
+        self._may_be_alike = self._store.identical and not (self._store.traits.shards_state or model.is_split)
         self._is_users_strategy = not isinstance(config.kvstore, str)
         has_extras = model.buffers or config.compression or self._is_users_strategy
         self._are_alike = self._may_be_alike and not has_extras
+
+    def _describe_part(self, config: Config) -> None:
+        """So that the caller can put this worker's arrays in their places in the whole model."""
+        position, cuts = config.layout.position(self._comm.rank), self._model.cuts
+        self._layout["part"] = [position.pipeline, position.tensor]
+        self._layout["tensors"] = [
+            [name, shape, cuts.get(name)]
+            for layer in self._model.layers
+            for name, shape in layer.tensors.items()
+        ]
+        is_sharded = self._store.traits.shards != "nothing"
+        self._is_first_copy = position.data < ((config.shard_size or config.replicas) if is_sharded else 1)
 
     def save(self, checkpoint: bool, final: bool = False) -> None:
         """Between two steps: take a snapshot if the run may restart, and write a `checkpoint` if asked."""
@@ -80,10 +96,15 @@ class Checkpointer:
         own = Piece(Label(step, "own", ANYONE if self._are_alike else rank, rank), self._place())
         own.info["final"] = final
         replica = Piece(Label(step, "replica", ANYONE, rank), self._layout)
+        if self._model.is_split:
+            own.info["layout"] = self._layout
 
         traits = self._store.traits
         has_weights = own if traits.local else replica
-        has_optimizer = own if traits.local or traits.shards_state else replica
+        if self._model.is_split:  # a piece that is never sent takes what an earlier replica has too
+            has_weights = own if self._is_first_copy else Piece(own.label)
+        has_own_chunk = traits.shards_state and traits.shards == "nothing"
+        has_optimizer = own if has_own_chunk else has_weights
         others: dict[str, Array] = {}  # the arrays in a strategy's or a compressor's state
         for bucket in self._exchange.buckets:
             key = bucket.key
@@ -118,7 +139,7 @@ class Checkpointer:
     def _optimizer_is_irregular(self) -> bool:
         """A strategy may update only some of a bucket, or only on some ranks. Each must then keep its own."""
         traits, comm = self._store.traits, self._comm
-        if traits.has_servers or traits.shards_state:
+        if traits.has_servers or traits.shards_state or self._model.is_split:
             return False
         outline = []  # of each bucket: how often it was updated, and whether only in part
         for bucket in self._exchange.buckets:

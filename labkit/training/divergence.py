@@ -1,6 +1,7 @@
 """A clear end to a run whose numbers have stopped being finite."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from labkit.device import Array, square_norm
@@ -18,8 +19,8 @@ def check_loss(model: Model, step: int, loss: float, batch: Any) -> None:
         diverged(model, step, f"the output of {layer}" if layer else "the loss")
 
 
-def check_weights(model: Model, step: int) -> None:
-    if not is_finite(model.weights):
+def check_weights(model: Model, step: int, held: Iterable[Array]) -> None:
+    if not all(map(is_finite, held)):
         diverged(model, step, "a weight")
 
 

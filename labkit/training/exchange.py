@@ -1,7 +1,6 @@
 """A worker's buckets on their way: gradients go out through the store, and new weights come back."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from labkit.comm.comm import Comm
 from labkit.comm.endpoint import Handle
@@ -10,31 +9,39 @@ from labkit.device import Array, Cost, namespace
 from labkit.kvstore.registry import open_store
 from labkit.kvstore.store import Outcome
 from labkit.nn.model import NO_GRADIENT, Model
-from labkit.training.buckets import Bucket, make_buckets
+from labkit.parallel.gradients import ReplicaGradients
+from labkit.parallel.mesh import Mesh
+from labkit.training.buckets import Bucket
 from labkit.training.divergence import diverged, is_finite
 from labkit.training.progress import Step
 from labkit.training.updates import UpdatePlan
 
 
-def as_one_bucket(settings: ExchangeSettings) -> ExchangeSettings:
-    """These settings, for a model that must travel whole. No part of it can then have priority."""
-    return settings.model_copy(update={"bucket_mb": math.inf, "priority": False})
-
-
 class GradientExchange:
-    """`when_complete` is told of each step, once all its buckets are back."""
+    """The store joins the workers of `comm`. `when_complete` is told of each step, once all its buckets are back.
+
+    The passes go by `runs` of layers. Those are the `buckets`, unless one bucket spans a stage's chunks.
+    """
 
     def __init__(
         self,
+        mesh: Mesh,
         comm: Comm,
         model: Model,
         settings: ExchangeSettings,
+        buckets: list[Bucket],
+        runs: list[Bucket],
         when_complete: Callable[[Step, Outcome], None],
     ):
         self.store = open_store(comm, settings)
-        self.buckets = make_buckets(model, limit=settings.bucket_mb * 1e6)
+        self.buckets = buckets
+        self.runs = runs
         self._comm = comm
         self._model = model
+        self._sent: set[str] = set()  # the buckets of this step
+        if model.is_split:
+            self._replica = replica = ReplicaGradients(mesh, model)
+            self.store.whole_squares = lambda grads, start: replica.total(replica.own_squares(grads, start))
         self._first_layers_first = settings.priority
         self._when_complete = when_complete
         self._accumulated: Array | None = None  # the gradients of this step's earlier passes
@@ -46,10 +53,20 @@ class GradientExchange:
         for bucket in self.buckets:
             self.store.begin(bucket.key, bucket.weights, bucket.shapes)
 
+    def expect(self, layers: Iterable[int]) -> None:
+        """The coming passes will need these layers' weights, in this order. Here they are always at hand."""
+
+    def leaves_early(self, bucket: Bucket) -> bool:
+        """Whether it can go as soon as this stage's last backward pass has finished it."""
+        return len(self.runs) == len(self.buckets) and bucket.first != self._model.tied
+
     def accumulate(self) -> None:
         """Put the model's gradients by, to be sent with those of the step's last pass."""
         grads = self._model.grads
+        if self._model.adds_up_passes:
+            return
         if self._accumulated is None:
+            self._model.count_memory("gradients", grads.nbytes)
             self._accumulated = namespace(grads).zeros_like(grads)
             self._accumulated[...] = NO_GRADIENT
         with self._comm.work("copy", Cost(kernels=1, bytes=3 * grads.nbytes)):
@@ -71,17 +88,28 @@ class GradientExchange:
                 diverged(self._model, update.step, "a gradient", grads_from=bucket.first)
             if update.clip_norm and not self.store.traits.in_step:
                 update = update.clipped_to(grads)
+        self._sent.add(bucket.key)
         priority = -bucket.first if self._first_layers_first else 0
         self._travelling[bucket.key] = self.store.exchange(
             bucket.key, grads, bucket.weights, update, priority
         )
 
-    def wait_for_weights(self, step: Step) -> None:
-        """Return once the next forward pass can begin. With `priority`, the first bucket is enough."""
+    def finish_update(self, step: Step, plan: UpdatePlan) -> None:
+        """Send what is left, and return once the next pass can begin. With `priority`, one bucket is enough."""
+        self._before_late_buckets(plan)
+        for bucket in reversed(self.buckets):
+            if bucket.key not in self._sent:
+                self.send(bucket, plan)
+        self._sent.clear()
         self._incomplete = step
         needed = self.buckets[:1] if self._first_layers_first else self.buckets
         for bucket in needed:
             self.wait_for(bucket)
+
+    def _before_late_buckets(self, plan: UpdatePlan) -> None:
+        if (tied := self._model.tied) is not None:
+            start, stop = self._model.offsets[tied : tied + 2]
+            self._replica.sum_tied(self._model.grads[start:stop])
 
     def wait_for(self, bucket: Bucket) -> None:
         handle = self._travelling.pop(bucket.key, None)

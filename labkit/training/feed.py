@@ -1,7 +1,6 @@
 """A worker's batches. Those of a set that is read by index are fetched a step ahead, on a lane."""
 
 import copy
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from labkit.data.dataset import Dataset
 from labkit.data.sampler import Sampler
 from labkit.device import Array
 from labkit.nn.model import Model
+from labkit.parallel.schedules import Action
 from labkit.training.progress import Step
 from labkit.training.stream_sampler import StreamSampler
 
@@ -24,7 +24,6 @@ class MicroBatch(NamedTuple):
     samples: int  # an epoch's last batch can be too short to give this worker any
     step: int
     number: int  # within its step, from 1
-    is_last: bool
 
 
 class Feed:
@@ -33,6 +32,9 @@ class Feed:
         self._train = train = data.train if data else None
         self._model = model
         self._seed = seed
+        self._step: Step | None = None
+        self._rows: list[Array] = []  # of each of that step's micro-batches
+        self._loaded: dict[int, MicroBatch] = {}
         self._fetching: dict[tuple[int, bytes], Handle] = {}  # by their epoch and rows
         # Two lanes that drew from one generator would each get other numbers from run to run.
         self._reads_ahead = train is not None and not (train.is_held or train.generators & model.generators)
@@ -41,13 +43,23 @@ class Feed:
             self.sampler = StreamSampler(self._comm, train.stream(seed), self._reads_ahead)
             self._reads_ahead = False
 
-    def micro_batches(self, step: Step) -> Iterator[MicroBatch]:
+    def micro_batch(self, step: Step, action: Action) -> MicroBatch:
+        """The one for this forward pass. It is loaded for a stage's first chunk, and kept until its last."""
+        position = action.micro_batch
         count = step.config.accumulate
-        for number, rows in enumerate(split(step.share.rows, count), start=1):
+        if self._step is not step:
+            self._step, self._loaded = step, {}
+            self._rows = split(step.share.rows, count)
+        if position not in self._loaded:
+            rows = self._rows[position]
             content = self._load(rows if len(rows) else step.share.spare, step)
-            if number == count and self._reads_ahead:
+            self._loaded[position] = MicroBatch(content, len(rows), step.number, number=position + 1)
+            if len(self._loaded) == count and self._reads_ahead:
                 self._fetch_next_step(step.config)
-            yield MicroBatch(content, len(rows), step.number, number, is_last=number == count)
+        batch = self._loaded[position]
+        if action.chunk == step.config.virtual_stages - 1:
+            self._loaded[position] = batch._replace(content=None)
+        return batch
 
     def _load(self, rows: Array, step: Step) -> Any:
         """The span shows how long the step was held up: all the reading that fetching ahead did not hide."""

@@ -1,4 +1,4 @@
-"""Data-parallel training, from one worker's view. `Worker.train_step` is the whole idea."""
+"""Training, from one worker's view. `Worker.train_step` is the whole idea."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +13,19 @@ from labkit.data.dataset import Dataset
 from labkit.device import to_host
 from labkit.kvstore.server import leave
 from labkit.kvstore.store import Outcome
-from labkit.nn.model import Model
 from labkit.nn.own_optimizer import OwnOptimizer
+from labkit.parallel.mesh import Mesh
+from labkit.parallel.timetable import actions_of
 from labkit.training.briefing import Briefing
 from labkit.training.callbacks import Callbacks
 from labkit.training.checkpoints import Checkpointer
 from labkit.training.divergence import check_weights
-from labkit.training.exchange import GradientExchange, as_one_bucket
 from labkit.training.feed import Feed
 from labkit.training.newest_weights import NewestWeights
 from labkit.training.passes import Passes
 from labkit.training.progress import Progress, Step
 from labkit.training.serving import send_optimizer_state
+from labkit.training.setup import allocator, build_model, open_exchange
 from labkit.training.steering import Steering
 from labkit.training.step_log import StepLog
 from labkit.training.tally import Tally
@@ -35,7 +36,7 @@ from labkit.training.validation import validate
 @dataclass
 class Result:
     ended_by: str | None  # as in `Steering`; None if it reached its limit
-    weights: dict[str, Any]  # from rank 0 only
+    weights: dict[str, Any]  # from rank 0 only, if it has them all
 
 
 def train(config: Config, comm: Comm, data: Dataset | None) -> Result:
@@ -51,11 +52,14 @@ class Worker:
     _validated_before = -1  # the step, the last time
 
     def train_step(self, step: Step) -> None:
-        """One update: load, forward, backward, exchange."""
-        for batch in self.feed.micro_batches(step):
-            self.tally.add(step, batch, loss=self.passes.forward(batch))
-            self.passes.backward(batch, self.updates.plan(step))  # gradients leave as they become ready
-        self.exchange.wait_for_weights(step)
+        """One update: every micro-batch goes forward and back, and gradients leave as they become ready."""
+        for action in self.passes.schedule:
+            if action.kind == "forward":
+                batch = self.feed.micro_batch(step, action)
+                self.tally.add(step, batch, loss=self.passes.forward(action, batch))
+            else:
+                self.passes.backward(action, self.updates.plan(step))
+        self.exchange.finish_update(step, self.updates.plan(step))
 
     def run(self) -> Result:
         self.comm.barrier()
@@ -71,17 +75,20 @@ class Worker:
                 break
             step = self.progress.begin_step(self.config)
             self.updates.schedule(step)
+            self.passes.begin_step()
             self.train_step(step)
             self.progress.end_step(step)
             self.callbacks.note_step(step.number, step.epoch, self.tally.mean_loss)
             self.exchange.complete_if_back()
+            context_of(self.comm).memory.record()
         return self._finish()
 
     def __init__(self, comm: Comm, config: Config, data: Dataset | None, briefing: Briefing):
         resumption = briefing.resumption and briefing.resumption.for_group(comm.size)
         self.comm = comm
         self.data = data
-        self.model = _build_model(comm, config, data)
+        self.mesh = mesh = Mesh(comm, config.layout)
+        self.model = build_model(mesh, config, data)
         if resumption and data:
             resumption.restore_weights(self.model)
         own_optimizer = self.model.optimizer
@@ -89,20 +96,20 @@ class Worker:
             _restore_optimizer(comm, own_optimizer, resumption.own_optimizer(comm.rank) if resumption else [])
 
         settings = ExchangeSettings.within(config)
-        # Clipping needs the norm of the whole gradient before any of it is applied.
-        if config.clip_norm or (own_optimizer and own_optimizer.needs_whole_model):
-            settings = as_one_bucket(settings)
-        self.exchange = GradientExchange(comm, self.model, settings, when_complete=self._complete_step)
+        self.exchange = open_exchange(mesh, self.model, config, when_complete=self._complete_step)
         store = self.exchange.store
 
         self.model.join(comm, store.identical)
-        self.feed = Feed(comm, data, self.model, config.seed)
-        self.progress = Progress(comm, self.feed.sampler, briefing.passes)
+        self.feed = Feed(mesh["data"], data, self.model, config.seed)
+        self.progress = Progress(mesh, self.feed.sampler, briefing.passes)
         self.callbacks = Callbacks(
             comm, self.model, config, store.traits, data.train.length if data else None
         )
         self.tally = Tally(comm, self.model, store.identical, wants_loss=bool(self.callbacks.functions))
-        self.passes = Passes(comm, self.model, self.exchange, config.seed, settings.overlap)
+        stage, stages = mesh.position.pipeline, config.pipeline_parallel
+        schedule = actions_of(config.schedule, stage, stages, config.accumulate, config.virtual_stages)
+        empty = allocator(mesh, data)
+        self.passes = Passes(mesh, self.model, self.exchange, schedule, empty, config.seed, settings.overlap)
         self.updates = UpdatePlanner(config.dtype, store.traits, settings, self.tally, own_optimizer)
         self.log = StepLog(comm, self.model, store, has_weights=data is not None)
         self.newest_weights = NewestWeights(comm, self.model, has_weights=data is not None)
@@ -112,7 +119,7 @@ class Worker:
         )
         if resumption:
             if data:
-                resumption.restore_store(self.model, store, self.exchange.buckets)
+                resumption.restore_store(self.model, store, self.exchange.buckets, comm.rank)
             resumption.restore_places(store, self.exchange.buckets)
             resumption.restore_progress(comm, self.progress, loss_scale)
             if saved := resumption.callbacks(self.model):
@@ -142,7 +149,9 @@ class Worker:
         losses = self.progress.take_losses()
         if self.data:
             epoch = self.progress.epoch
-            result = validate(self.comm, self.model, self.data, self.config, epoch, losses, replicas_agree)
+            result = validate(
+                self.mesh, self.model, self.passes, self.data, self.config, epoch, losses, replicas_agree
+            )
             self.callbacks.note_validation(result)
 
     def _call_back(self) -> None:
@@ -168,7 +177,9 @@ class Worker:
             self.exchange.agree_on_weights()  # only now do the servers have every worker's last push
             resizing = self.steering.any_worker_resizes()
             self._save_checkpoint(resizing)
-        check_weights(self.model, self.progress.step - 1)
+        check_weights(
+            self.model, self.progress.step - 1, (bucket.weights for bucket in self.exchange.buckets)
+        )
         ended_by = self.steering.ended_by
         if not resizing:
             if self._validated_before != self.progress.step or not self.exchange.store.identical:
@@ -179,7 +190,7 @@ class Worker:
             return Result("resize", weights={})
 
         weights = {}
-        if self.data and self.comm.rank == 0:
+        if self.data and self.comm.rank == 0 and not self.model.is_split:
             weights = {name: to_host(values) for name, values in self.model.export()}
         return Result(ended_by, weights)
 
@@ -196,14 +207,3 @@ def _take_briefing(comm: Comm) -> Briefing:
     context = context_of(comm)
     briefing, context.briefing = context.briefing, None
     return briefing
-
-
-def _build_model(comm: Comm, config: Config, data: Dataset | None) -> Model:
-    context = context_of(comm)
-    model: Model
-    if data:
-        model = config.model.build(data.shape, len(data.classes), comm.empty, config.dtype, config.seed)
-    else:
-        model = config.model.build((), 0, context.placeholder, config.dtype, config.seed)
-    model.on_greenlet = context.on_greenlet
-    return model

@@ -15,7 +15,7 @@ class NewestWeights:
     def __init__(self, comm: Comm, model: Model, has_weights: bool):
         self._comm = comm
         self._model = model
-        self._keeps = has_weights and comm.rank < _KEEPERS
+        self._keeps = has_weights and comm.rank < _KEEPERS and not model.is_split
         self._next_time = 0.0
 
     def update(self, step: int) -> None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from labkit.comm.channel import context_of
-from labkit.comm.comm import Comm
 from labkit.comm.work import current_lane
 from labkit.config.groups import DurationSettings
 from labkit.config.settings import Config
 from labkit.data.sampler import Sampler, Share
 from labkit.nn.own_optimizer import Groups
+from labkit.parallel.mesh import Mesh
 from labkit.training.learning_rate import learning_rate
 
 
@@ -22,13 +22,14 @@ class Step:
     seen: int  # samples of all workers, once it is done
     learning_rate: float
     start: float
+    is_reported: bool = True  # by this worker, of those that work on the same samples
     end: float = 0.0
     loss: float = 0.0  # summed over this worker's samples
     groups: Groups | None = None  # the settings of the model's own optimizer
 
     @property
     def samples(self) -> int:
-        return len(self.share.rows)
+        return len(self.share.rows) if self.is_reported else 0
 
 
 class Place(NamedTuple):
@@ -50,12 +51,13 @@ class Losses(NamedTuple):
 
 
 class Progress:
-    def __init__(self, comm: Comm, sampler: Sampler, passes: int):
+    def __init__(self, mesh: Mesh, sampler: Sampler, passes: int):
         self.step = 0  # the next to be taken
         self.epoch = 0
         self.losses = Losses()  # of this epoch
         self.sampler = sampler
-        self._comm = comm
+        self._comm = mesh["data"]
+        self._is_reported = mesh.reports_for_replica
         self._passes = passes  # for `lr_scaling`
 
     def begin_step(self, config: Config) -> Step:
@@ -65,7 +67,7 @@ class Progress:
         epochs_before = self.sampler.epochs
         share = self.sampler.take(config.global_batch_size, self._comm.rank, self._comm.size)
         rate = learning_rate(config, self._passes, epochs_before, self.sampler.epochs)
-        return Step(self.step, self.epoch, config, share, self.sampler.seen, rate, start)
+        return Step(self.step, self.epoch, config, share, self.sampler.seen, rate, start, self._is_reported)
 
     def end_step(self, step: Step) -> None:
         step.end = self._comm.time()

@@ -58,7 +58,7 @@ class Resumption:
     def restore_weights(self, model: Model) -> None:
         """Before the store begins, and gives every worker rank 0's."""
         replicas = self._by_rank(model, f"optimizer/{MASTER}") or self._by_rank(model, "weights")
-        model.weights[...] = beside(model.weights, _mean(replicas))
+        model.set_weights(_mean(replicas))
         model.set_frozen(self.checkpoint.under("0/frozen/"))
 
     def own_optimizer(self, rank: int) -> list[Any]:
@@ -73,15 +73,14 @@ class Resumption:
         """What they had saved, if there were any."""
         return unflatten(self.checkpoint.info[0].get("callbacks"), self.checkpoint.under("0/"), model.weights)
 
-    def restore_store(self, model: Model, store: Store, buckets: list[Bucket]) -> None:
+    def restore_store(self, model: Model, store: Store, buckets: list[Bucket], rank: int) -> None:
         """Every worker calls it, after the store has begun."""
-        rank = store.comm.rank
         source = rank if self.same_layout and store.traits.local else 0  # whose piece has our shared state
         if self.same_layout:  # a master copy may round differently, and replicas may differ
-            model.weights[...] = beside(model.weights, self._by_rank(model, "weights")[source])
+            model.set_weights(self._by_rank(model, "weights")[source])
         self._restore_buffers(model, rank)
         slots = self._optimizer_slots(model, source)
-        residual = self._residuals(model, store).get(rank)
+        residual = None if model.is_split else self._residuals(model, store).get(rank)
         for bucket in buckets:
             own = self._own_state(model, bucket, rank)
             own_optimizer = own.pop(OWN_OPTIMIZER, None)
@@ -110,9 +109,16 @@ class Resumption:
 
     def _restore_buffers(self, model: Model, rank: int) -> None:
         saved = [self.checkpoint.under(f"{each}/buffers/") for each in range(len(self.checkpoint.info))]
-        for name, values in saved[rank if self.same_layout else 0].items():
-            if not self.same_layout and values.dtype.kind == "f":
-                values = np.mean([buffers[name] for buffers in saved], axis=0)
+        if self.same_layout:
+            ours = saved[rank]
+        else:  # a stage has had only its own layers' buffers, and has a use only for those
+            names = [
+                name for buffers in saved for name in buffers if name in model.buffers or not model.is_split
+            ]
+            ours = {
+                name: _merged([each[name] for each in saved if name in each]) for name in dict.fromkeys(names)
+            }
+        for name, values in ours.items():
             model.set_buffer(name, np.asarray(values))
 
     def _optimizer_slots(self, model: Model, source: int) -> dict[str, Array]:
@@ -120,7 +126,7 @@ class Resumption:
         saved = {name.partition("/")[0] for name in self.checkpoint.under(f"{source}/optimizer/")}
         slots = {}
         for slot in sorted(saved) if model.optimizer is None else ():
-            wanted = model.weights.dtype == "float16" if slot == MASTER else self.same_optimizer
+            wanted = model.example.dtype == "float16" if slot == MASTER else self.same_optimizer
             if wanted:
                 replicas = self._by_rank(model, f"optimizer/{slot}")
                 slots[slot] = replicas[source] if self.same_layout else _mean(replicas)
@@ -152,8 +158,14 @@ class Resumption:
         flats = {}
         for rank in range(len(self.checkpoint.info)):
             if tensors := self.checkpoint.under(f"{rank}/{kind}/"):
-                flats[rank] = np.concatenate([tensors[name].reshape(-1) for name in names])
+                flats[rank] = np.concatenate(
+                    [model.own_part(name, tensors[name]).reshape(-1) for name in names]
+                )
         return flats
+
+
+def _merged(buffers: list[Array]) -> Array:
+    return np.mean(buffers, axis=0) if buffers[0].dtype.kind == "f" else buffers[0]
 
 
 def _mean(by_rank: dict[int, Array]) -> Array:

@@ -142,7 +142,7 @@ class Steering:
         if "stragglers" in settings:
             context_of(self._comm).slow_down([Straggler(**each) for each in settings.pop("stragglers")])
         if "batch_size" in settings and "global_batch_size" not in settings:
-            passes = self._comm.size * self.config.accumulate
+            passes = self.config.replicas * self.config.accumulate
             settings["global_batch_size"] = settings["batch_size"] * passes
         self.config = self.config.model_copy(update=settings).on_workers(self._comm.size)
 

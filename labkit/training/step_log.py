@@ -20,7 +20,7 @@ class StepLog:
         self._recorder = context_of(comm).recorder
         self._model = model
         self._store = store
-        self._compares_replicas = has_weights and store.traits.in_step
+        self._compares_replicas = has_weights and store.traits.in_step and not model.is_split
 
     def add(self, step: Step, outcome: Outcome) -> None:
         row = StepRow(

@@ -24,19 +24,25 @@ class Tally:
         self._comm = comm.group(range(comm.size), "tally")
         self._model = model
         self._is_shared = identical and comm.size > 1 and (wants_loss or model.loss_is == "counted mean")
+        self._step: Step | None = None
+        self._passes = 0  # of that step so far
         self._totals = np.zeros(3)  # loss, terms and samples
         self._summing: Handle | None = None
         self._correction: float | None = None
 
     def add(self, step: Step, batch: MicroBatch, loss: float) -> None:
         """After each forward pass."""
-        if batch.number == 1:
+        if self._step is not step:
+            self._step, self._passes = step, 0
             self._totals[:] = 0
             self._correction = None
-        is_counted = self._model.loss_is == "counted mean" and batch.samples
-        self._totals += (loss, self._model.terms if is_counted else batch.samples, batch.samples)
-        step.loss += loss
-        if batch.is_last and self._is_shared:
+        self._passes += 1
+        if step.is_reported:
+            samples = batch.samples / step.config.virtual_stages  # as it comes once for each chunk
+            is_counted = self._model.loss_is == "counted mean" and samples
+            self._totals += (loss, self._model.terms if is_counted else samples, samples)
+            step.loss += loss
+        if self._passes == step.config.accumulate * step.config.virtual_stages and self._is_shared:
             self._summing = self._comm.spawn(partial(self._comm.allreduce, self._totals))
 
     def correction(self, step: Step) -> float:

@@ -11,15 +11,13 @@ from labkit.comm.comm import Comm
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.data.split import Split
-from labkit.device import Cost, to_host
+from labkit.device import to_host
 from labkit.nn.model import Model
-from labkit.nn.network import SequentialModel
 from labkit.nn.score import Score
+from labkit.parallel.mesh import Mesh
 from labkit.record.tables import EpochRow
+from labkit.training.passes import Passes
 from labkit.training.progress import Losses
-
-_MOST_FEATURES = 1 << 18  # in a batch
-_SMALLEST_BATCH, _LARGEST_BATCH = 8, 512
 
 
 class Validation(NamedTuple):
@@ -28,17 +26,30 @@ class Validation(NamedTuple):
 
 
 def validate(
-    comm: Comm, model: Model, data: Dataset, config: Config, epoch: int, losses: Losses, shared: bool
+    mesh: Mesh,
+    model: Model,
+    passes: Passes,
+    data: Dataset,
+    config: Config,
+    epoch: int,
+    losses: Losses,
+    shared: bool,
 ) -> Validation:
-    """Workers with the same weights can have the work `shared`. Otherwise rank 0 scores its own alone."""
+    """Replicas with the same weights can have the work `shared`. Otherwise rank 0 scores its own alone."""
+    comm, replicas = mesh.everyone, mesh["data"]
     if not shared and comm.rank != 0:
         return Validation()
     if shared:
-        _average_buffers(comm, model)
-    score = Score()
+        _average_buffers(replicas, model)
+    totals = np.zeros(len(Score._fields))
     if data.validation is not None:
-        batches = _own_batches(model, data, config, comm.rank, comm.size if shared else 1)
-        score = _score_batches(comm, model, data.validation, batches, config.top_k)
+        for rows in _own_batches(
+            model, data.validation, config, replicas.rank, replicas.size if shared else 1
+        ):
+            with comm.work("validate"):
+                batch = model.on_device(data.validation.batch(np.array(rows))) if rows else None
+            totals += passes.score(batch, len(rows), config.top_k)
+    score = Score(*totals) if mesh.reports_for_replica else Score()
     if shared:
         losses, score = _sum_over_workers(comm, losses, score)
     validation = Validation(_ratio(score.loss, score.terms), _ratio(score.first, score.labels))
@@ -54,30 +65,20 @@ def _ratio(total: float, count: float) -> float:
     return float(total / count) if count else math.nan
 
 
-def _own_batches(model: Model, data: Dataset, config: Config, rank: int, workers: int) -> list[range]:
-    assert data.validation is not None
-    rows = range(data.validation.length or 0)
+def _own_batches(model: Model, held_out: Split, config: Config, rank: int, replicas: int) -> list[range]:
+    rows = range(held_out.length or 0)
     if model.needs_whole_batch:  # so the batches must not depend on the number of workers
-        return _cut(rows, config.global_batch_size)[rank::workers]
-    size = config.batch_size  # the only one that is known to fit the user's own model
-    if isinstance(model, SequentialModel):
-        size = int(np.clip(_MOST_FEATURES // math.prod(data.shape), _SMALLEST_BATCH, _LARGEST_BATCH))
-    cuts = boundaries(len(rows), workers)
-    return _cut(rows[cuts[rank] : cuts[rank + 1]], size)
+        return _cut(rows, config.global_batch_size)[rank::replicas]
+    size = model.validation_batch or config.batch_size  # the only one that is known to fit any model
+    cuts = boundaries(len(rows), replicas)
+    batches = _cut(rows[cuts[rank] : cuts[rank + 1]], size)
+    if model.is_split:  # replicas may need each other's shards, so all make as many passes as the first
+        batches += [range(0)] * (math.ceil(cuts[1] / size) - len(batches))
+    return batches
 
 
 def _cut(rows: range, size: int) -> list[range]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def _score_batches(comm: Comm, model: Model, held_out: Split, batches: list[range], top_k: int) -> Score:
-    cost = sum((layer.forward for layer in model.layers), Cost())
-    totals = np.zeros(len(Score._fields))
-    for rows in batches:
-        with comm.work("validate", cost.for_batch(len(rows))):  # a span a batch shows that it is alive
-            model.samples = len(rows)
-            totals += model.score(model.on_device(held_out.batch(np.array(rows))), top_k)
-    return Score(*totals)
 
 
 def _sum_over_workers(comm: Comm, losses: Losses, score: Score) -> tuple[Losses, Score]:

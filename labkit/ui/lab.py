@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 from IPython.display import display
 
+from labkit.config.layout import Layout
 from labkit.errors import ConfigError, DataError, RunError
 from labkit.plots.pages import render
 from labkit.runs.launch import start
@@ -271,7 +272,7 @@ class Lab:
             self._toolbar.show_batch(config.batch_size, config.global_batch_size)
             return
         controls = self._controls
-        passes = controls["workers"] * controls["accumulate"]
+        passes = max(Layout.of(controls.settings(), controls["workers"]).data, 1) * controls["accumulate"]
         global_batch = controls.settings().get("global_batch_size", controls["batch_size"] * passes)
         self._toolbar.show_batch(math.ceil(global_batch / passes), global_batch)
 

@@ -106,7 +106,7 @@ class Reserver:
         expects_more = time.monotonic() - self._began < (
             _GROWING_TIME / 2 if self._grow else _TIME_FOR_REPLACEMENT
         )
-        return range(wanted, (wanted if expects_more else self._job.fewest) - 1, -1)
+        return range(wanted, (wanted if expects_more else self._job.fewest) - 1, -self._job.workers_step)
 
     def _pause(self, need: str) -> Ticks[None]:
         """Say what the run is waiting for, and wait before the next try."""

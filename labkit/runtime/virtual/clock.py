@@ -50,6 +50,7 @@ class VirtualClock(Clock):
         if self._role == "server":
             seconds = cost.bytes / hardware.server_bandwidth
         else:
-            seconds = cost.flops / hardware.flops + cost.bytes / hardware.memory_bandwidth
+            seconds = cost.flops / hardware.flops + cost.half_flops / hardware.half_flops
+            seconds += cost.bytes / hardware.memory_bandwidth
             seconds += cost.kernels * hardware.launch_time
         return (cost.seconds + seconds) * self._slowness * self._jitter.factor()

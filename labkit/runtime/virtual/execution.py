@@ -62,6 +62,7 @@ class VirtualExecution(Execution):
     def _workers_with_a_place(self) -> int:
         deployment = self._job.deployment
         room = room_for_workers(self._cluster, deployment, self._history.lost_slots)
+        room -= room % self._job.workers_step
         if room < self._job.fewest:
             raise RunError(
                 f"With hosts={self._cluster.hosts}, the virtual cluster has room left for "

@@ -29,6 +29,8 @@ class Hardware:
         self.server_bandwidth = _bandwidth(cluster.server_bandwidth, presets.SERVER_BANDWIDTH)
         self.memory_bandwidth = _bandwidth(cluster.memory_bandwidth, gpu.memory_bandwidth)
         self.flops = cluster.tflops * 1e12 if cluster.tflops else gpu.flops * presets.COMPUTE_EFFICIENCY
+        self.half_flops = self.flops if cluster.tflops else gpu.half_flops * presets.COMPUTE_EFFICIENCY
+        self.memory = gpu.memory if cluster.memory is None else units.size_in_bytes(cluster.memory)
         self.launch_time = _time(cluster.launch_time, presets.LAUNCH_TIME)
         self.storage_bandwidth = _bandwidth(cluster.storage_bandwidth, presets.STORAGE_BANDWIDTH)
         self.restart_time = _time(cluster.restart_time, presets.RESTART_TIME)

@@ -37,6 +37,9 @@ class VirtualRuntime(Runtime):
     def uses_callers_memory(self, real_weights: bool) -> bool:
         return real_weights
 
+    def worker_memory(self) -> float:
+        return Hardware(self._cluster).memory
+
     def least_overhead(self, workers: int) -> float:
         return _BYTES_A_PAIR * workers**2
 

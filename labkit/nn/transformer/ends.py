@@ -1,0 +1,79 @@
+"""A transformer's first and last blocks. Tensor parallelism gives each worker a share of the vocabulary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from labkit.device import Array, Cost, Phantom
+from labkit.nn.model import Pass
+from labkit.nn.precision import wide
+from labkit.nn.transformer.part import SPREAD, Setup, Tensor, TransformerBlock
+from labkit.nn.weights import Weights
+
+_KERNELS = 5  # that the head's forward pass launches
+
+
+class _End(TransformerBlock):
+    is_body = False
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        assert self._model.vocab, "the blueprint has taken it from the data"
+        self._vocab = self._model.vocab
+        self._words = self._tensor.share_of(self._vocab)
+        self._ends: Any = setup.vocabulary
+
+    def _add_table(self, name: str, rows: int, split_axis: int | None) -> None:
+        table = Tensor((rows, self._model.hidden), split_axis, SPREAD)
+        self._add_layer(name, {f"{name}.weight": table}, Cost(), Cost(), share=0)
+
+
+class Embedding(_End):
+    """Only the worker that has a token's row gives it, so the sum over the workers is the lookup."""
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        self._add_table("tokens", self._vocab, split_axis=0)
+        if self._model.positions == "learned":
+            self._add_table("positions", self._model.seq_len, split_axis=None)
+
+    def forward(self, weights: Weights, x: None, run: Pass) -> tuple[Array, Any]:
+        tokens = Phantom((run.samples, self._model.seq_len), "int32") if run.batch is None else run.batch[0]
+        with_positions = self._model.positions == "learned" and self._tensor.rank == 0  # they count once
+        return self._tensor.combine(self._ends.look_up(weights, tokens, self._words, with_positions)), tokens
+
+    def backward(self, weights: Weights, tokens: Array, dy: Array) -> None:
+        self._ends.look_up_backward(weights, tokens, self._words, self._tensor.gather(dy))
+
+
+class Head(_End):
+    """A last norm, a score for each word, and the loss. If it is tied, it scores with the embedding's table."""
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        flops = 2 * self._model.hidden * self._vocab
+        costs = self._cost(flops, _KERNELS), self._cost(2 * flops, 2 * _KERNELS)
+        self._add_layer("norm", self._norm_tensors("norm"), *costs, share=0.5)
+        self._table = "tokens" if self._model.tied else "head"
+        self._add_table(self._table, self._vocab, split_axis=0)
+
+    def forward(self, weights: Weights, x: Array, run: Pass) -> tuple[Any, Any]:
+        normed, of_norm = self._norm(weights, "norm", x)
+        scores = self._ops.linear(weights, self._table, self._tensor.gather(normed))
+        if run.purpose == "predict":
+            return wide(scores).reshape(-1, self._length(run), self._vocab), None
+        loss, dscores = self._ends.cross_entropy(scores, run, self._vocab, self._tensor)
+        return loss, (of_norm, normed, dscores)
+
+    def backward(self, weights: Weights, saved: Any, scale: float) -> Array:
+        of_norm, normed, dscores = saved
+        dscores = self._ends.scaled(dscores, scale, weights.dtype)
+        partial = self._ops.linear_backward(weights, self._table, self._tensor.gather(normed), dscores)
+        return self._norm_backward(weights, "norm", of_norm, self._tensor.combine(partial))
+
+    def initial_weights(self, rng: np.random.Generator, example: Array) -> Iterator[tuple[str, Array]]:
+        """A tied table has been drawn with the embedding."""
+        for name, values in super().initial_weights(rng, example):
+            if name != "tokens.weight":
+                yield name, values

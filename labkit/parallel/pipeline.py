@@ -1,0 +1,64 @@
+"""Cutting a model into stages, and passing activations forward and their gradients back between them."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+from labkit.comm.collectives import boundaries
+from labkit.comm.comm import Comm
+from labkit.device import Allocator, Array, has_values
+from labkit.nn.block import Block
+from labkit.parallel.schedules import Action
+from labkit.record.keys import STAGE, pass_key
+
+
+def chunks_of(blocks: Sequence[Block], stage: int, stages: int, chunks: int) -> list[Sequence[Block]]:
+    """The body is cut into runs that differ by at most one block, and those are dealt round the stages."""
+    body = [place for place, block in enumerate(blocks) if block.is_body]
+    inner_cuts = [body[cut] for cut in boundaries(len(body), stages * chunks)[1:-1]]
+    parts = [blocks[start:stop] for start, stop in pairwise([0, *inner_cuts, len(blocks)])]
+    return parts[stage::stages]
+
+
+class Neighbours:
+    """The stages before and after this one. The last stage's chunk c is followed by the first's chunk c + 1."""
+
+    def __init__(self, comm: Comm, chunks: int, empty: Allocator):
+        self._comm = comm
+        self._chunks = chunks
+        self._empty = empty
+        # Each direction has messages and a lane of its own, so that neither holds up the other.
+        self._links = {kind: comm.group(range(comm.size), kind) for kind in ("forward", "backward")}
+        self._arrived: dict[Action, Array] = {}  # early, as stages need not keep the same order
+
+    def receive(self, action: Action) -> Array | None:
+        """What this action starts from; None at the model's start, or on the way back at its end."""
+        source = self._neighbour(action, -1)
+        if source is None:
+            return None
+        with self._comm.work("wait", key=STAGE):
+            while action not in self._arrived:
+                message = self._links[action.kind].probe(source[0])
+                micro_batch, chunk, shape = message.meta
+                x = self._empty(message.size, message.dtype).reshape(*shape)
+                message.read(x)
+                self._arrived[Action(action.kind, micro_batch, chunk)] = x
+        return self._arrived.pop(action)
+
+    def send(self, action: Action, x: Array) -> None:
+        """Pass on what this action has made, if any stage comes next. It returns at once."""
+        if target := self._neighbour(action, +1):
+            link = self._links[action.kind]
+            if not has_values(x):  # on a real cluster, a `Profile` sends real bytes in its place
+                x = self._empty(x.size, x.dtype).reshape(*x.shape)
+            link.spawn(partial(self._send, link, action, x, *target))
+
+    def _send(self, link: Comm, action: Action, x: Array, stage: int, chunk: int) -> None:
+        with link.work("send", nbytes=x.nbytes, key=pass_key(action.micro_batch, action.chunk, self._chunks)):
+            link.isend(x, stage, meta=[action.micro_batch, chunk, x.shape]).wait()
+
+    def _neighbour(self, action: Action, onward: int) -> tuple[int, int] | None:
+        """The stage and the chunk that come after this action's, or with -1 before it."""
+        stages = self._comm.size
+        part = action.chunk * stages + self._comm.rank + (onward if action.kind == "forward" else -onward)
+        return (part % stages, part // stages) if 0 <= part < stages * self._chunks else None
