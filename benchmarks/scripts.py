@@ -1,6 +1,6 @@
 """What watching a script costs, and what `backend="labkit"` gains. Run it on a quiet machine.
 
-Each round runs the same DDP script on two ranks under each launcher in turn, and figures are ratios within a
+Each round runs the same DDP script under each launcher in turn, and figures are ratios within a
 round.
 """
 
@@ -16,19 +16,20 @@ import labkit
 
 SCRIPT = Path(__file__).parent / "contestants" / "ddp_script.py"
 # The width and number of layers, the batch, and the steps that are timed.
-BALANCED = (512, 24, 32, 100)
-HEAVY_ON_COMMUNICATION = (2048, 6, 4, 40)
+ALONE = (512, 24, 64, 60)
+BALANCED = (512, 24, 32, 60)
+HEAVY_ON_COMMUNICATION = (2048, 6, 4, 20)
 
 
-def step_under_torchrun(file, job):
+def step_under_torchrun(file, job, ranks=2):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", SCRIPT, file, *map(str, job)]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    command = [*launcher, f"--nproc-per-node={ranks}", SCRIPT, file, *map(str, job)]
+    subprocess.run(command, check=True)
     return float(file.read_text())
 
 
-def step_under_labkit(file, job, backend=None):
-    labkit.torchrun(SCRIPT, file, *job, workers=2, backend=backend).wait()
+def step_under_labkit(file, job, ranks=2, backend=None):
+    labkit.torchrun(SCRIPT, file, *job, workers=ranks, backend=backend).wait()
     return float(file.read_text())
 
 
@@ -44,12 +45,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     rounds = range(parser.parse_args().rounds)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["LABKIT_RUNS"] = folder
+        os.environ.update(LABKIT_RUNS=folder, OMP_NUM_THREADS="1")
         file = Path(folder, "seconds")
-        watched = [(step_under_labkit(file, BALANCED), step_under_torchrun(file, BALANCED)) for _ in rounds]
-        show("Watched over torchrun", watched)
+        for ranks, job in (1, ALONE), (2, BALANCED):
+            pairs = [(step_under_labkit(file, job, ranks), step_under_torchrun(file, job, ranks)) for _ in rounds]
+            show(f"Watched over torchrun, on {ranks} of {os.cpu_count()} cores", pairs)
         job = HEAVY_ON_COMMUNICATION
-        backends = [(step_under_torchrun(file, job), step_under_labkit(file, job, "labkit")) for _ in rounds]
+        backends = [(step_under_torchrun(file, job), step_under_labkit(file, job, backend="labkit")) for _ in rounds]
         show("torchrun with gloo over labkit's backend", backends)
 
 

@@ -19,6 +19,7 @@ from labkit.comm.endpoint import Handle
 from labkit.pytorch.script import over_comm
 from labkit.pytorch.script.link import Link
 from labkit.pytorch.script.operations import Operation
+from labkit.pytorch.script.residents import Residents
 
 
 class Backend:
@@ -28,6 +29,7 @@ class Backend:
         self._link = link
         self._comm = comm
         self._on_error = on_error
+        self._residents = Residents(comm)
         self._algorithm = pickle.loads(link.start.command.algorithm)
         self._groups: dict[tuple[str, tuple[int, ...]], Comm] = {}
         self._latest: dict[Comm, Handle] = {}  # what each group's lane was last given
@@ -57,6 +59,8 @@ class Backend:
         if key not in self._groups:
             self._groups[key] = self._comm.group(operation.ranks, operation.group.group_name)
         comm = self._groups[key]
+        if operation.name == "allreduce" and operation.is_async:
+            self._residents.admit(operation.example)
         run = partial(self._run_collective, comm, operation, future)
         is_idle = comm not in self._latest or self._latest[comm].done
         # A future's callback may make the next call and wait for it, as PowerSGD's does.
