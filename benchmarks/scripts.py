@@ -48,10 +48,14 @@ def main():
         os.environ.update(LABKIT_RUNS=folder, OMP_NUM_THREADS="1")
         file = Path(folder, "seconds")
         for ranks, job in (1, ALONE), (2, BALANCED):
-            pairs = [(step_under_labkit(file, job, ranks), step_under_torchrun(file, job, ranks)) for _ in rounds]
+            pairs = [
+                (step_under_labkit(file, job, ranks), step_under_torchrun(file, job, ranks)) for _ in rounds
+            ]
             show(f"Watched over torchrun, on {ranks} of {os.cpu_count()} cores", pairs)
         job = HEAVY_ON_COMMUNICATION
-        backends = [(step_under_torchrun(file, job), step_under_labkit(file, job, backend="labkit")) for _ in rounds]
+        backends = [
+            (step_under_torchrun(file, job), step_under_labkit(file, job, backend="labkit")) for _ in rounds
+        ]
         show("torchrun with gloo over labkit's backend", backends)
 
 

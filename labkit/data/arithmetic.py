@@ -58,8 +58,8 @@ def arithmetic(validation: Any, seq_len: int, vocab: int | None) -> Dataset:
         raise ConfigError(f"With dataset='{NAME}', validation is the share of the sums to hold out.")
     if seq_len < _LONGEST_LINE - 1 or (vocab or _BYTES) < _BYTES:
         raise ConfigError(
-            f"dataset='{NAME}' needs a model with seq_len={_LONGEST_LINE - 1} or more, and a vocab of at least "
-            f"{_BYTES}. Change those, or give another dataset."
+            f"dataset='{NAME}' needs a model with seq_len={_LONGEST_LINE - 1} or more, and a vocab of "
+            f"at least {_BYTES}. Change those, or give another dataset."
         )
     lines = [f"{a}+{b}={a + b}\n".encode() for a in range(_LIMIT) for b in range(_LIMIT)]
     kept, held = hold_out(len(lines), _HELD_OUT if validation is None else float(validation))

@@ -28,7 +28,7 @@ class Traits(Validated):
     """What else each worker holds only 1/N of. With the weights, that goes for the gradients too."""
 
     splits_models: bool = False
-    """It keeps nothing for itself but the optimizer's state, so it can serve each part of a model that is cut."""
+    """It keeps only the optimizer's state, so it can serve each part of a model that is cut."""
 
     takes_compression: Literal["any", "16-bit", "none"] = "none"
 

@@ -126,7 +126,7 @@ def state_bytes(state: State) -> int:
 
 
 def optimizer_bytes(traits: Traits, weights: Array, slots: int, replicas: int) -> int:
-    """What a worker that has all of these weights will hold for their updates, once the first has been made."""
+    """What a worker that has all of these weights holds for their updates, from the first on."""
     if traits.has_servers:
         return 0
     value_bytes = max(weights.dtype.itemsize, 4)

@@ -131,7 +131,7 @@ class Model(ABC):
         return self.chunk_layers[chunk][:: 1 if is_forward else -1]
 
     def bucket_breaks(self) -> set[int]:
-        """The layers that must start a bucket, as their gradients are ready at other times than the last's."""
+        """The layers that must start a bucket, as their gradients are ready at times of their own."""
         tied = () if self.tied is None else (self.tied, self.tied + 1)
         return {layers[0] for layers in self.chunk_layers} | set(tied)
 

@@ -32,7 +32,7 @@ class Parameters(ABC):
 
 
 class WholeParameters(Parameters):
-    """This worker has them all, in two flat arrays. A store keeps the replicas equal, with or without servers."""
+    """This worker has them all, in two flat arrays. A store, with servers or not, keeps replicas equal."""
 
     def __init__(self, layers: Sequence[LayerInfo], weights: Array, grads: Array):
         parts = [slice(*ends) for ends in pairwise([0, *accumulate(layer.size for layer in layers)])]

@@ -1,10 +1,10 @@
-"""The workers that share each layer, as a block sees them. This one is alone; `parallel.tensor` has company."""
+"""The workers that share each layer, as a block sees them. This one is alone: see `parallel.tensor`."""
 
 from labkit.device import Array
 
 
 class TensorGroup:
-    """Between two halves of a layer, every worker has all tokens; or with `splits_sequence`, its own share."""
+    """Between two halves of a layer, a worker has all tokens; or with `splits_sequence`, its share."""
 
     rank = 0
     size = 1

@@ -165,6 +165,6 @@ MODELS: dict[str, Callable[[], BlockBlueprint]] = {
     "mlp-wide": partial(mlp, (1024, 1024)),
     "lenet": lenet,
     "resnet20": resnet20,
-    "gpt": partial(gpt, layers=2, hidden=64, heads=4, seq_len=12),
+    "gpt": partial(gpt, layers=2, hidden=64, heads=8, ffn=128, seq_len=12),
     **IMAGENET_MODELS,
 }

@@ -21,7 +21,7 @@ def chunks_of(blocks: Sequence[Block], stage: int, stages: int, chunks: int) -> 
 
 
 class Neighbours:
-    """The stages before and after this one. The last stage's chunk c is followed by the first's chunk c + 1."""
+    """The stages before and after this one. After the last's chunk c comes the first's chunk c + 1."""
 
     def __init__(self, comm: Comm, chunks: int, empty: Allocator):
         self._comm = comm

@@ -2,8 +2,8 @@
 
 Rajbhandari et al., "ZeRO" (2020), stages 2 and 3; Zhao et al., "PyTorch FSDP" (2023).
 
-Cost per worker under `fsdp`, for each micro-batch: two allgathers of the weights and one reduce-scatter of the
-gradients. That is 1.5 times an allreduce. `zero2` gathers only once a step.
+Cost per worker under `fsdp`, for each micro-batch: two allgathers of the weights and one reduce-scatter of
+the gradients. That is 1.5 times an allreduce. `zero2` gathers only once a step.
 """
 
 from collections import deque

@@ -60,9 +60,8 @@ def check_for_deadlock(by_stage: list[list[Action]], chunks: int) -> None:
                 each for each in _needs(stage, action, len(by_stage), chunks) if each not in done
             )
             whose = "its own" if other == stage else f"stage {other}'s"
-            waits.append(
-                f"stage {stage} is at {in_words(action, chunks)}, and waits for {whose} {in_words(needed, chunks)}"
-            )
+            at, awaited = in_words(action, chunks), in_words(needed, chunks)
+            waits.append(f"stage {stage} is at {at}, and waits for {whose} {awaited}")
     if waits:
         raise ConfigError(f"schedule: it deadlocks with {len(by_stage)} stages: {'; '.join(waits[:4])}.")
 

@@ -16,9 +16,13 @@ _PROFILE_STEPS = 10
 # What `model="gpt"` brings, each unless one of these settings is given.
 _FOR_GPT: list[tuple[dict[str, Any], tuple[str, ...]]] = [
     ({"optimizer": "adamw"}, ("optimizer",)),
-    ({"lr": 3e-3}, ("lr",)),
+    ({"lr": 4e-3}, ("lr",)),
+    ({"wd": 0.1}, ("wd", "optimizer")),
+    ({"clip_norm": 1}, ("clip_norm", "optimizer")),
+    ({"warmup_epochs": 1}, ("warmup_epochs", "lr")),
     ({"kvstore": "allreduce"}, ("kvstore", "servers")),
-    ({"epochs": 20}, LIMITS),
+    ({"epochs": 13}, LIMITS),
+    ({"lr_epochs": 10}, (*LIMITS, "lr_epochs", "lr")),
 ]
 
 
@@ -26,8 +30,9 @@ def brought_by_model(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings with which a built-in model learns, where they are not the usual ones."""
     brought: dict[str, Any] = {}
     if _is_named_gpt(settings):
+        given = {name for name, value in settings.items() if value is not None or name == "clip_norm"}
         for defaults, unless in _FOR_GPT:
-            if all(settings.get(name) is None for name in unless):
+            if given.isdisjoint(unless):
                 brought |= defaults
     return brought
 

@@ -31,8 +31,8 @@ def check_model_divides(config: Config, task: Task) -> None:
         _check_tensor_split(config, task.transformer.architecture)
     elif config.tensor_parallel > 1:
         raise ConfigError(
-            f"tensor_parallel={config.tensor_parallel} cuts attention and MLPs, so it needs a transformer. The "
-            f"nearest for this model is pipeline_parallel={config.layout.replica_size}, or kvstore='fsdp'."
+            f"tensor_parallel={config.tensor_parallel} cuts attention and MLPs, so it needs a transformer. "
+            f"The nearest for this model is pipeline_parallel={config.layout.replica_size}, or kvstore='fsdp'."
         )
     elif config.recompute == "selective":
         raise ConfigError("recompute='selective' is for a transformer's attention. Use recompute='full'.")
@@ -50,9 +50,9 @@ def _check_module_stays_whole(config: Config) -> None:
     }
     for name in (name for name, is_asked in asked.items() if is_asked):
         raise ConfigError(
-            f"{name}={getattr(config, name)!r} is for labkit's own models; a PyTorch module stays whole on each "
-            "worker. The nearest is kvstore='zero', which shards its optimizer's state. Or cut it with PyTorch, "
-            "in a script for labkit.torchrun."
+            f"{name}={getattr(config, name)!r} is for labkit's own models; a PyTorch module stays whole on "
+            "each worker. The nearest is kvstore='zero', which shards its optimizer's state. Or cut it with "
+            "PyTorch, in a script for labkit.torchrun."
         )
 
 
@@ -67,13 +67,13 @@ def _check_store(config: Config) -> None:
     if not traits.splits_models:
         able = ", ".join(each for each in STORES if traits_of(each).splits_models)
         raise ConfigError(
-            f"kvstore={name!r} needs the whole model on each worker, and tensor_parallel or pipeline_parallel "
-            f"cuts it. The nearest is kvstore='allreduce'. These can: {able}."
+            f"kvstore={name!r} needs the whole model on each worker, and tensor_parallel or "
+            f"pipeline_parallel cuts it. The nearest is kvstore='allreduce'. These can: {able}."
         )
     if not isinstance(make_compressor(config.compression), Narrowing | None):
         raise ConfigError(
-            "This compression keeps a residual of the whole model, and tensor_parallel or pipeline_parallel cuts "
-            "it. The nearest is compression='bf16'."
+            "This compression keeps a residual of the whole model, and tensor_parallel or pipeline_parallel "
+            "cuts it. The nearest is compression='bf16'."
         )
 
 

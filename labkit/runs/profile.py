@@ -27,7 +27,7 @@ class Profile(SizesOnlyBlueprint):
     """A model by name or by its config.json, a PyTorch module, or `megabytes` of weights in equal `layers`.
 
     `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
-    from its FLOPs and the virtual GPU. With an image model's name, `megabytes` scales every layer to that total.
+    from its FLOPs and the virtual GPU. With an image model, `megabytes` scales its layers to that total.
 
     >>> Profile("resnet18").parameters, Profile("llama3-8b").parameters
     (11689512, 8030261248)
@@ -107,7 +107,8 @@ def _architecture(model: Any, seq_len: int | None) -> Architecture | None:
         sizes = read_config(model)
     else:
         return None
-    return Architecture(**sizes | {"seq_len": seq_len or sizes["seq_len"]})
+    sizes = sizes | {"seq_len": seq_len or sizes["seq_len"]}
+    return Architecture(**sizes)
 
 
 def _chain_of_layers(model: Any, given: _Arguments, input_shape: Sequence[int] | None) -> list[LayerInfo]:

@@ -40,6 +40,7 @@ class Recovery(Attempts):
         traits = traits_of(config.kvstore)
         self._in_step = traits.in_step
         self._record = record
+        self._task = plan.task
         self._briefing = plan.briefing
         self._faults = list(config.faults)  # that have yet to strike
         self._policy = RestartPolicy(config.restarts)
@@ -92,11 +93,7 @@ class Recovery(Attempts):
     def returned(self, results: list[Result]) -> str | None:
         endings = {result.ended_by for result in results}
         if "resize" not in endings:
-            self._record.weights = results[0].weights
-            if (
-                not self._record.weights
-            ):  # no worker had them all, and the last checkpoint has joined the parts
-                self._record.take_weights_from(self._state.checkpoint)
+            self._record.weights = results[0].weights or self._joined_weights()
             self._record.info.weights_step = -1
             self._note_if_behind()
             return "stopped" if "stop" in endings else "finished"
@@ -128,6 +125,15 @@ class Recovery(Attempts):
         if self._group:
             self._take_rescued()
         self._record.take_weights_from(self._state.checkpoint)
+
+    def _joined_weights(self) -> dict[str, Any]:
+        """Where no worker has them all, the last checkpoint does. Shards are float32 in any precision."""
+        checkpoint = self._state.checkpoint
+        if not (checkpoint and checkpoint.tensors):  # a `Profile` has none
+            return {}
+        saved = checkpoint.weights()
+        names = [name for layer in self._task.layers for name in layer.tensors]
+        return {name: saved.pop(name).astype(self._task.dtype, copy=False) for name in names} | saved
 
     def _note_if_behind(self) -> None:
         """A stop or `max_seconds` may come before the run has made up for going back to a checkpoint."""

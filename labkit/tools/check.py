@@ -15,7 +15,9 @@ from labkit.comm.group import Group
 from labkit.config.cluster import VirtualCluster
 from labkit.device import Array
 from labkit.errors import ConfigError, RunError, counted
+from labkit.parallel.schedules import Schedule
 from labkit.runs.spmd import spmd
+from labkit.tools.check_schedule import check_schedule, is_schedule
 
 _MOST_RANKS = 9
 _TIMEOUT = 10  # real seconds for a rank that loops without a call to `Comm`
@@ -54,11 +56,16 @@ class Check:
         return self.text
 
 
-def check(function: Algorithm) -> Check:
-    """Test `function(comm, x)`, which must sum `x` over all ranks in place, by point-to-point calls alone."""
+def check(function: Algorithm | Schedule) -> Check:
+    """Test `function(comm, x)`, which must sum `x` over all ranks in place, by point-to-point calls alone.
+
+    Or test a pipeline's schedule, `function(stage, stages, micro_batches)`.
+    """
     if not callable(function):
-        raise ConfigError(f"check takes a function of (comm, x); got {function!r:.80}.")
+        raise ConfigError(f"check takes a function of (comm, x), or a schedule; got {function!r:.80}.")
     name = getattr(function, "__name__", "The function")
+    if is_schedule(function):
+        return Check(*check_schedule(function, name))
     cases = [*_cases(), _TIMED]
     try:
         results = spmd(
@@ -134,7 +141,7 @@ class _Counting(Channel):
         raise AttributeError(f"comm has no {name!r}")
 
 
-def _try_all(function: Algorithm, cases: list[_Case], comm: Comm) -> tuple[Costs | None, Costs | None]:
+def _try_all(function: Any, cases: list[_Case], comm: Comm) -> tuple[Costs | None, Costs | None]:
     """One simulation runs every case. Return the function's costs in the last one, and the ring's."""
     for number, case in enumerate(cases):
         comm.log("case", number)

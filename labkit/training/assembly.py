@@ -96,7 +96,7 @@ class Assembly:
 
 
 class _Part:
-    """One kind of array for one part of the model. Each of the `tensors` has a name, a shape and maybe a `Cut`."""
+    """One kind of array for one part of the model. `tensors` has each one's name, shape and any `Cut`."""
 
     def __init__(self, tensors: Sequence[Any], dtype: Any):
         self._tensors = tensors

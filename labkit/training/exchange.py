@@ -18,7 +18,7 @@ from labkit.training.updates import UpdatePlan
 
 
 class GradientExchange:
-    """The store joins the workers of `comm`. `when_complete` is told of each step, once all its buckets are back.
+    """The store joins the workers of `comm`. `when_complete` is told of a step once its buckets are back.
 
     The passes go by `runs` of layers. Those are the `buckets`, unless one bucket spans a stage's chunks.
     """
@@ -95,7 +95,7 @@ class GradientExchange:
         )
 
     def finish_update(self, step: Step, plan: UpdatePlan) -> None:
-        """Send what is left, and return once the next pass can begin. With `priority`, one bucket is enough."""
+        """Send what is left, and return once the next pass can begin. With `priority`, one bucket will do."""
         self._before_late_buckets(plan)
         for bucket in reversed(self.buckets):
             if bucket.key not in self._sent:

@@ -1,7 +1,8 @@
 """How much memory a worker will need, before any has started.
 
 There is no formula. Each stage's own blocks take one micro-batch of phantoms forward and back, and count what
-they hold. The schedule then says how many micro-batches are in flight at once.
+they hold. The schedule then says how many micro-batches are in flight at once. Under sharding, the buffers
+of two passes overlap for a moment, so the true peak can be one layer's weights and gradients higher.
 """
 
 from collections import Counter

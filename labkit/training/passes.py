@@ -103,7 +103,7 @@ class Passes:
         return run.activations if isinstance(run.activations, Score) else Score()
 
     def _turn_back(self, action: Action) -> Pass:
-        """The pass that this action goes on with. It is told whether its gradients are the first or the last."""
+        """The pass that this action goes on with. It learns if its gradients are the first or the last."""
         key = action.micro_batch, action.chunk
         adds_gradients = action.kind == "weights" or not self._puts_off_weights
         run = self._in_flight.pop(key) if adds_gradients else self._in_flight[key]

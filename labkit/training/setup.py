@@ -86,7 +86,7 @@ def shard(model: BlockModel, config: Config, group: Comm, copies: Comm, empty: A
 
 
 def count_state(model: Model, config: Config, slots: int) -> None:
-    """What a worker holds from its first step to its last. Shards have counted their weights and gradients."""
+    """What a worker holds from start to end. Shards have counted their weights and gradients."""
     if isinstance(model, BlockModel) and isinstance(model.parameters, ShardedParameters):
         model.count_memory("optimizer", slots * sum(each.grads.nbytes for each in model.parameters.shards))
         return

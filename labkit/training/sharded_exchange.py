@@ -1,4 +1,4 @@
-"""The exchange under `zero2` and `fsdp`. Gradients are summed as backward goes, so the update is all that is left."""
+"""The exchange under `zero2` and `fsdp`. Backward has summed the gradients, so only the update is left."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -12,6 +12,7 @@ from labkit.config.cluster import VirtualCluster
 from labkit.config.groups import ExchangeSettings
 from labkit.config.settings import Config
 from labkit.config.straggler import Straggler
+from labkit.data import arithmetic
 from labkit.data.sources import DATASETS
 from labkit.kvstore.registry import STORES, traits_of
 from labkit.nn.zoo import IMAGENET_MODELS, MODELS
@@ -69,7 +70,7 @@ class Controls:
                 value=config.batch_size,
                 description="batch size",
             ),
-            "dataset": dropdown("dataset", DATASETS, dataset),
+            "dataset": dropdown("dataset", [*DATASETS, arithmetic.NAME], dataset),
             "clock": dropdown("cluster", ("real", "virtual"), "virtual" if virtual else "real"),
             "slow_rank": whole_number("straggler", straggler.rank, least=0),
             "slow_phase": dropdown(

@@ -59,6 +59,22 @@ def test_each_method_moves_the_weights_as_on_cpus(on_gpus, settings):
     assert error_in_update(on_gpus, **{"kvstore": "allreduce"} | settings) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("style", "layout"),
+    [
+        ({}, {"kvstore": "fsdp", "workers": 4, "pipeline_parallel": 2, "accumulate": 2, "recompute": "full"}),
+        ({"gated": True, "kv_heads": 2}, {"workers": 2, "tensor_parallel": 2, "sequence_parallel": True}),
+        ({"tied": False}, {"kvstore": "zero2", "workers": 2, "dtype": "bfloat16"}),
+    ],
+)
+def test_a_transformer_that_is_cut_gives_the_cpus_weights(on_gpus, style, layout):
+    model = labkit.nn.gpt(layers=2, hidden=16, heads=4, seq_len=10, **style)
+    settings = {"model": model, "steps": 2, "global_batch_size": 8, "validation": 0.001, **layout}
+    run, cpu = labkit.train(**on_gpus, **settings), labkit.train(device="cpu", **settings)
+    assert distance(run, cpu) < 1e-4
+    assert run.perplexity == pytest.approx(cpu.perplexity, rel=0.01)
+
+
 def test_convolutional_layers_give_the_cpus_weights(on_gpus):
     nn = labkit.nn
     block = nn.Residual([nn.Conv(4, padding=1), nn.BatchNorm()])

@@ -78,14 +78,15 @@ def _makes(arguments: dict[str, Any], architecture: Architecture) -> bool:
 def gpt(*, layers: int = 4, hidden: int = 64, heads: int = 4, seq_len: int = 32, **more: Any) -> Transformer:
     """A causal transformer in GPT-2's style, or if it is `gated`, in Llama's. docs/transformers.md has more.
 
-    >>> sum(layer.size for layer in gpt(layers=12, hidden=768, heads=12, seq_len=1024, vocab=50257).describe((), 0))
+    >>> gpt2 = gpt(layers=12, hidden=768, heads=12, seq_len=1024, vocab=50257)
+    >>> sum(layer.size for layer in gpt2.describe((), 0))
     124439808
     """
     return Transformer(Architecture(layers=layers, hidden=hidden, heads=heads, seq_len=seq_len, **more))
 
 
 def flops_a_token(model: Architecture) -> float:
-    """Of a forward and a backward pass with nothing recomputed. Chowdhery et al., "PaLM" (2022), appendix B."""
+    """Forward and backward, with nothing recomputed. Chowdhery et al., "PaLM" (2022), appendix B."""
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     in_a_layer = model.hidden * (2 * queries + 2 * keys + (3 if model.gated else 2) * model.ffn)
     matrices = model.layers * in_a_layer + model.hidden * (model.vocab or BYTES)

@@ -48,7 +48,7 @@ class Embedding(_End):
 
 
 class Head(_End):
-    """A last norm, a score for each word, and the loss. If it is tied, it scores with the embedding's table."""
+    """A last norm, a score for each word, and the loss. A tied one scores with the embedding's table."""
 
     def __init__(self, setup: Setup):
         super().__init__(setup)

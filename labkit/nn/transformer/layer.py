@@ -1,8 +1,8 @@
 """One layer of a transformer: x + attention(norm(x)), and then x + mlp(norm(x)).
 
 Tensor parallelism cuts each half in the same way. The first matrix is cut by its outputs, so that a worker
-has whole heads, or whole units of the MLP, and needs nobody else to use them. The second is cut by its inputs,
-so that a worker's result is one term of a sum. Shoeybi et al., "Megatron-LM" (2019).
+has whole heads, or whole units of the MLP, and needs nobody else to use them. The second is cut by its
+inputs, so that a worker's result is one term of a sum. Shoeybi et al., "Megatron-LM" (2019).
 
 Cost per worker: one allreduce of the activations for each half, forward, and one backward.
 """
@@ -107,13 +107,13 @@ class TransformerLayer(TransformerBlock):
         )
         tensors |= self._half_tensors("mlp", mlp, model.bias)
 
-        # FLOPs a token: a multiply and an add for each weight, and for each pair of tokens in q·kᵀ and in p·v.
+        # FLOPs a token: a multiply and an add for each weight, and for each pair of tokens in q·kᵀ and p·v.
         of_weights = 2 * sum(math.prod(tensor.shape) for tensor in tensors.values() if len(tensor.shape) == 2)
         of_attention = 4 * model.seq_len * queries
         forward = of_weights + of_attention
         backward = 2 * forward
         if setup.options.recomputes_attention and not model.flash:
-            backward += of_attention / 2  # q·kᵀ again
+            backward += of_attention // 2  # q·kᵀ again
         costs = self._cost(forward, _KERNELS), self._cost(backward, 2 * _KERNELS)
         self._add_layer(self._name, tensors, *costs, share=of_weights / backward)
 

@@ -27,6 +27,8 @@ def linear(w: Weights, name: str, x: Array, with_bias: bool = True) -> Array:
 
 def linear_backward(w: Weights, name: str, x: Array, dy: Array) -> Array:
     w.add_product(f"{name}.weight", dy, x)
+    if f"{name}.bias" in w:
+        w.add_gradient(f"{name}.bias", Phantom(dy.shape[1], "float32"))
     return _like(x)
 
 

@@ -29,7 +29,7 @@ def look_up(w: Weights, tokens: Array, words: range, with_positions: bool) -> Ar
 
 
 def look_up_backward(w: Weights, tokens: Array, words: range, dy: Array) -> None:
-    """A row's gradient is the sum over the places where its token stands. As a product, that repeats exactly."""
+    """A row's gradient is the sum over its token's places. As a product, that repeats exactly."""
     length, tokens = tokens.shape[1], tokens.reshape(-1)
     dy = wide(dy)
     present = np.unique(tokens[(tokens >= words.start) & (tokens < words.stop)])

@@ -20,6 +20,7 @@ class MemoryMeter:
         self._link = link
         self._process = psutil.Process()
         self._peak = 0
+        self._held: dict[str, int] = {}
         self._next_count = -math.inf
 
     def note_peak(self, gpu: torch.device | None) -> None:
@@ -47,8 +48,11 @@ class MemoryMeter:
             "optimizer": _bytes_of(slots),
         }
         held["other"] = max(self._peak - sum(held.values()), 0)
-        for kind, nbytes in held.items():
-            self._link.post(MemoryRow(self._link.start.rank, now, kind, nbytes))
+        for kind in sorted(
+            held, key=lambda kind: held[kind] > self._held.get(kind, 0)
+        ):  # as in `MemoryCount`
+            self._link.post(MemoryRow(self._link.start.rank, now, kind, held[kind]))
+        self._held = held
 
     def trained(self) -> list[torch.Tensor]:
         return [

@@ -21,7 +21,7 @@ def _function(name):
 
 
 for _name in (
-    *("abs", "exp", "log", "sqrt", "maximum", "where", "concatenate", "argpartition"),
+    *("abs", "exp", "log", "sqrt", "tanh", "maximum", "where", "concatenate", "argpartition"),
     *("argsort", "packbits", "unpackbits", "arange", "zeros", "zeros_like"),
 ):
     globals()[_name] = _function(_name)
