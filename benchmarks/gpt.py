@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -87,9 +88,7 @@ def compare_speeds(rounds):
     for case in SPEED_CASES:
         ratios = [step_in_pytorch(*case) / step_in_labkit(*case) for _ in range(rounds)]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(
-            f"{case[0]}, batch {case[1]}: PyTorch's time over labkit's {statistics.median(ratios):.2f} ({spread})"
-        )
+        print(f"PyTorch's time over labkit's for {case[:2]}: {statistics.median(ratios):.2f} ({spread})")
 
 
 def memory_of_four_workers(sizes, kvstore):
@@ -102,18 +101,18 @@ def memory_of_four_workers(sizes, kvstore):
     return sum(getattr(info, "pss", info.uss) for info in infos) / 4, run.wait().peak_memory
 
 
+def added_by_large_model(kvstore):
+    idle, _ = memory_of_four_workers((1, 8, 1, 16), kvstore)
+    measured, counted = memory_of_four_workers(LARGE, kvstore)
+    return measured - idle, counted
+
+
 def compare_memory():
-    idle, _ = memory_of_four_workers((1, 8, 1, 16), "fsdp")
-    for kvstore in (
-        "fsdp",
-        "zero2",
-        "zero",
-        "allreduce",
-    ):  # the smallest first, as malloc keeps what it has had
-        measured, counted = memory_of_four_workers(LARGE, kvstore)
-        print(
-            f"{kvstore}: a worker measures {(measured - idle) / 1e6:.0f} MB, and counts {counted / 1e6:.0f} MB"
-        )
+    """Each store gets a process and a cluster of its own, as malloc keeps what it has once had."""
+    stores = ["allreduce", "zero", "zero2", "fsdp"]
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for kvstore, (measured, counted) in zip(stores, pool.map(added_by_large_model, stores), strict=True):
+            print(f"{kvstore}: {measured / 1e6:.0f} MB measured, {counted / 1e6:.0f} MB counted")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The `key` of a span in a model that is cut among workers. Ranks write it, and verdicts and plots read it."""
+"""The `key` of a span in a model that is cut among workers. Verdicts and plots read it."""
 
 import re
 

@@ -32,7 +32,7 @@ def check_model_divides(config: Config, task: Task) -> None:
     elif config.tensor_parallel > 1:
         raise ConfigError(
             f"tensor_parallel={config.tensor_parallel} cuts attention and MLPs, so it needs a transformer. "
-            f"The nearest for this model is pipeline_parallel={config.layout.replica_size}, or kvstore='fsdp'."
+            f"The nearest here is pipeline_parallel={config.layout.replica_size}, or kvstore='fsdp'."
         )
     elif config.recompute == "selective":
         raise ConfigError("recompute='selective' is for a transformer's attention. Use recompute='full'.")

@@ -1,4 +1,4 @@
-"""Grading a user's pipeline schedule: whether it deadlocks, how large its bubble is, and how much it holds."""
+"""Grading a user's pipeline schedule: whether it deadlocks, its bubble, and how much it holds."""
 
 import inspect
 from itertools import product
