@@ -5,8 +5,10 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
+from labkit.analysis.stages import StageTimes
 from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
+from labkit.record.keys import TENSOR
 
 _LONG_WAIT = 0.15  # of a step; a shorter wait is not a bottleneck
 _LONG_IDLE = 0.25  # of a step. This is higher, since recording a GPU's kernels itself slows their host
@@ -29,6 +31,7 @@ def slow_input(steady: SteadyState) -> Finding | None:
     if "data" not in steady.phases:
         return None
     by_rank = steady.phases["data"].groupby("rank").mean()
+    by_rank = by_rank[steady.stages[min(steady.stages)]]  # a pipeline is fed at its first stage
     reading = by_rank.quantile(0.5, interpolation="lower")
     if reading < _LONG_WAIT * steady.step:
         return None
@@ -64,6 +67,8 @@ def slow_host(steady: SteadyState) -> Finding | None:
 
 def slow_exchange(steady: SteadyState) -> Finding | None:
     """If workers wait long for communication, whose fault that is. The narrowest cause is tried first."""
+    if steady.is_cut:
+        return _slow_gradients(steady)
     if steady.alone or steady.exposed < _LONG_WAIT * steady.step:
         return None
     servers = evidence.servers(steady)
@@ -75,6 +80,21 @@ def slow_exchange(steady: SteadyState) -> Finding | None:
         or _server_link(steady, servers)
         or _network(steady)
     )
+
+
+def _slow_gradients(steady: SteadyState) -> Finding | None:
+    """The replicas of a model that is cut wait long to sum their gradients. `cuts.py` has its other waits."""
+    exposed = StageTimes(steady).exposed_gradients
+    if steady.layout.data == 1 or exposed < _LONG_WAIT * steady.step:
+        return None
+    speedup = gain(steady.step, exposed)
+    sentence = (
+        f"Replicas wait {duration(exposed)} of a {duration(steady.step)} step to exchange their gradients, "
+        f"which no computing hides; hiding it gives {about(speedup)}."
+    )
+    exchanges = steady.transfers[(steady.transfers["phase"] != "send") & (steady.transfers["key"] != TENSOR)]
+    seconds = exchanges.groupby("phase", observed=True)["seconds"].sum()
+    return Finding("communication", speedup, sentence, phase=str(seconds.idxmax()) if len(seconds) else None)
 
 
 def _server_work(steady: SteadyState, servers: pd.DataFrame) -> Finding | None:

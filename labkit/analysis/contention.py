@@ -9,6 +9,7 @@ import pandas as pd
 
 from labkit.analysis import evidence
 from labkit.analysis.finding import Finding, about
+from labkit.analysis.stages import bubble_share, effective_micro_batches
 from labkit.analysis.steady import SteadyState
 from labkit.errors import counted
 
@@ -72,7 +73,8 @@ def _speedup_with_a_core_each(steady: SteadyState, processes: pd.DataFrame) -> f
     server = busiest.get("server", 0)
     # In step, a worker waits while the server works. Otherwise the two work side by side.
     share_of_step = worker + server if steady.in_step else max(worker, server)
-    return 1 / share_of_step
+    bubble = bubble_share(steady.layout.pipeline, effective_micro_batches(steady))  # which no core would fill
+    return (1 - bubble) / share_of_step
 
 
 def _speedup_without_other_programs(steady: SteadyState, workers: pd.DataFrame) -> float:

@@ -1,12 +1,13 @@
 """The tables behind a verdict. Times are seconds a step; a table is empty where the run cannot tell."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from labkit.analysis.intervals import Intervals
+from labkit.analysis.stages import WITHIN_PASSES, StageTimes, waits_by_cause
 from labkit.analysis.steady import NO_TIME, SteadyState
 
 _FIRST_PHASES = ["data", "forward", "backward", "copy", "update", "validate", "checkpoint"]
@@ -29,12 +30,17 @@ def phases(steady: SteadyState) -> pd.DataFrame:
 
 
 def arrivals(steady: SteadyState) -> pd.DataFrame:
-    """How often each worker is the `last` to finish its own work, and how far `behind` the median."""
+    """How often each worker is the `last` of its stage to finish, and how far `behind` the median."""
     if steady.spans.empty:
         return pd.DataFrame()
     busy = steady.busy.dropna()  # a row for each step that all took, and a column a rank
-    if busy.empty:
+    is_alone_in_stage = steady.layout.pipeline > 1 and len(steady.stages) == len(steady.ranks)
+    if busy.empty or is_alone_in_stage:
         return pd.DataFrame()
+    return pd.concat([_arrivals_among(busy[ranks]) for ranks in steady.stages.values()])
+
+
+def _arrivals_among(busy: pd.DataFrame) -> pd.DataFrame:
     is_last = busy.ge(busy.max(axis=1) - NO_TIME, axis=0)
     blame = is_last.div(is_last.sum(axis=1), axis=0)  # workers that tie share it
     behind = busy.sub(busy.median(axis=1), axis=0)
@@ -46,9 +52,26 @@ def communication(steady: SteadyState) -> pd.DataFrame:
     if steady.transfers.empty:
         return pd.DataFrame()
     waits = steady.phases["wait"].groupby("rank").mean()
-    exposed = waits if steady.asynchronous else waits.clip(upper=steady.exposed)
+    exposed = waits if steady.asynchronous else waits.clip(upper=_exposed(steady))
     table = pd.DataFrame({"hidden": _hidden(steady), "exposed": exposed, "for_others": waits - exposed})
     return table.rename_axis("rank").fillna(0).round(_DIGITS)
+
+
+def _exposed(steady: SteadyState) -> Any:
+    """One time for all workers, or if the model is cut, one for each. A bubble is a wait for others."""
+    if not steady.is_cut:
+        return steady.exposed
+    times = StageTimes(steady)
+    by_stage = times.waits[WITHIN_PASSES].sum(axis=1) + times.exposed_gradients + times.on_links
+    return pd.Series({rank: by_stage[steady.stage_of(rank)] for rank in steady.ranks})
+
+
+def waits(steady: SteadyState) -> pd.DataFrame:
+    """For a model that is cut: a row for each worker, and a column for each thing that it waits for."""
+    if steady.spans.empty or not steady.is_cut:
+        return pd.DataFrame()
+    table = waits_by_cause(steady).groupby("rank").mean()
+    return table.loc[:, table.max() > NO_TIME]
 
 
 def _hidden(steady: SteadyState) -> pd.Series:
@@ -180,6 +203,11 @@ EVIDENCE = {
         communication,
         "Transfers `hidden` behind a worker's own work, those `exposed`, "
         "and its wait `for_others` to arrive.",
+    ),
+    "waits": Evidence(
+        waits,
+        "What each worker of a cut model waits for: another stage (the `bubble`), its `tensor` group, "
+        "sharding's `allgather` and `reduce_scatter`, or the replicas' `gradients`.",
     ),
     "servers": Evidence(
         servers,

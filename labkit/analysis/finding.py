@@ -13,6 +13,7 @@ class Finding:
     rank: int | None = None  # the worker or server to blame, if it is only one
     phase: str | None = None  # where the time is lost
     notes: list[str] = field(default_factory=list)
+    stage: int | None = None  # the stage of a pipeline to blame, or that of the `rank`
 
 
 def gain(step: float, saving: float) -> float:

@@ -36,7 +36,7 @@ def divergence(record: Record) -> str | None:
 
     in_order = np.argsort(steps["end"][known], kind="stable")
     losses = steps["loss"][known][in_order]
-    workers = len(np.unique(steps["rank"]))
+    workers = len(np.unique(steps["rank"][known]))  # of a model that is cut, one in each replica
     first = losses[:workers].mean()  # of each worker's first step
     if first <= 0:
         return None

@@ -5,14 +5,17 @@ before a live change belong to a different job.
 """
 
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from labkit.analysis.intervals import Intervals
+from labkit.analysis.layouts import is_cut, layout_of
 from labkit.analysis.summary import judged_hosts, steady_rows
 from labkit.record.events import Columns
+from labkit.record.keys import STAGE
 from labkit.record.record import Record
 
 NO_TIME = 1e-9  # seconds; a difference this small is rounding
@@ -24,6 +27,7 @@ _STEPS_AFTER_CHANGE = 3  # once each worker has taken these, what came before a 
 _STEP_COLUMNS = ["rank", "step", "start", "end", "samples", "staleness"]
 _NOT_TRAINING = ("storage", "recovery", "lost")  # lanes
 _NOT_TRANSFERS = ("data", "update", "copy")  # phases on a side lane that are not communication
+_COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "broadcast", "gather", "barrier")
 
 
 class SteadyState:
@@ -36,6 +40,8 @@ class SteadyState:
         info = record.info
         self.record = record
         self.hosts = judged_hosts(record)  # role -> each rank's host
+        self.layout = layout_of(info, len(self.hosts.get("worker", ())))
+        self.is_cut = is_cut(info)
         self.asynchronous = info.waits_for_others == "never"
         self.in_step = info.waits_for_others == "each step"
         # Another program's record may be of one rank among many, so only labkit's own can be alone.
@@ -52,6 +58,16 @@ class SteadyState:
         # Each span has its length in `seconds`, and the `row` of `steps` that it falls in, or else -1.
         self.spans = _spans_between(record, self.start, self.end)
         self.spans["row"] = _step_rows(self.spans, self.steps)
+        if self.is_cut:
+            self._count_collectives_as_waits()
+
+    def stage_of(self, rank: Any) -> int:
+        return self.layout.position(rank).pipeline if self.layout.pipeline > 1 else 0
+
+    @cached_property
+    def stages(self) -> dict[int, list[int]]:
+        """The ranks of each stage. They have the same work to do, so only they can be compared directly."""
+        return {stage: list(ranks) for stage, ranks in groupby(sorted(self.ranks), self.stage_of)}
 
     @cached_property
     def phases(self) -> pd.DataFrame:
@@ -112,6 +128,15 @@ class SteadyState:
     def sum_by_step(self, spans: pd.DataFrame) -> np.ndarray:
         """The seconds of these spans in each row of `steps`."""
         return np.bincount(spans["row"], weights=spans["seconds"], minlength=len(self.steps))
+
+    def _count_collectives_as_waits(self) -> None:
+        """Parts of a model meet on the main lane, as for the gradients' norm. That is waiting, not work."""
+        spans = self.spans
+        meeting = (spans["lane"] == "main") & spans["phase"].isin(_COLLECTIVES)
+        for column, word in ("phase", "wait"), ("key", STAGE if self.layout.pipeline > 1 else ""):
+            if word not in spans[column].cat.categories:
+                spans[column] = spans[column].cat.add_categories(word)
+            spans.loc[meeting, column] = word
 
     def _waits_for_own_update(self) -> np.ndarray:
         """In each row of `steps`, the seconds that the rank waited while its optimizer ran on a side lane."""

@@ -2,6 +2,7 @@
 
 Every synchronous worker's step takes the same time, so step times show nothing. What differs is how much
 of the step each spends on its own work: the straggler has the most, and so waits the least.
+The stages of a pipeline have different work, so a worker is compared with those of its own stage.
 """
 
 import math
@@ -12,6 +13,8 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
+from labkit.analysis.layouts import TransformerStages, place_in_words
+from labkit.analysis.stages import StageTimes
 from labkit.analysis.steady import NO_TIME, SteadyState, largest
 from labkit.analysis.summary import duration
 
@@ -38,8 +41,33 @@ def straggler(steady: SteadyState) -> Finding | None:
     if len(steady.ranks) < 2:
         return None
     work = own_work(steady)
+    found = [_in_stage(steady, _comparable(steady, work, stage), stage) for stage in steady.stages]
+    return max(filter(None, found), key=lambda finding: finding.speedup, default=None)
+
+
+def _comparable(steady: SteadyState, work: pd.DataFrame, stage: int) -> pd.DataFrame:
+    """The rows of `work` among which to look for a straggler in this stage.
+
+    A worker that is alone in its stage is held to the longest that the others could take over its layers.
+    """
+    ranks = steady.stages[stage]
+    if len(ranks) > 1 or not steady.record.info.transformer:
+        return work.loc[ranks]
+    stages = TransformerStages(steady.record.info)
+    ratios = {
+        rank: {phase: stages.most_ratio(phase, stage, steady.stage_of(rank)) for phase in work.columns}
+        for rank in steady.ranks
+    }
+    ratios[ranks[0]] = dict.fromkeys(work.columns, 1.0)
+    return work.mul(pd.DataFrame(ratios).T, level="rank")
+
+
+def _in_stage(steady: SteadyState, work: pd.DataFrame, stage: int) -> Finding | None:
+    if len(work.index.unique("rank")) < 2:
+        return None
+    ranks = steady.stages[stage]
     excess = _excess(work)
-    rank = largest(excess.sum(axis=1))
+    rank = largest(excess.sum(axis=1)[ranks])
 
     lost = _slow_phases(work, excess, rank)
     if not lost:
@@ -53,33 +81,39 @@ def straggler(steady: SteadyState) -> Finding | None:
     usual_time = max(its_time - lost[phase], 0)
     arrivals = evidence.arrivals(steady)
     is_last = f"is last in {arrivals['last'][rank]:.0%} of steps" if len(arrivals) else "is the slowest"
+    place = f" ({place_in_words(steady.layout, rank)})" if steady.layout.replica_size > 1 else ""
+    elsewhere = "elsewhere in its stage" if len(steady.stages) > 1 else "elsewhere"
+    if len(ranks) == 1:
+        is_last, elsewhere = "is slower than its layers explain", "at most, going by the other stages"
     sentence = (
-        f"Rank {rank} {is_last}; its {phase} phase takes {duration(its_time)} against "
-        f"{duration(usual_time)} elsewhere; fixing that gives {about(speedup)}."
+        f"Rank {rank}{place} {is_last}; its {phase} phase takes {duration(its_time)} against "
+        f"{duration(usual_time)} {elsewhere}; fixing that gives {about(speedup)}."
     )
     excess_shares = (excess / work.groupby("rank").mean()).T[rank]
     notes = [
         *_likely_causes(steady, rank, phase, excess_shares),
         *_advice(steady),
-        *_also_slow(steady, work, excess.sum(axis=1).drop(rank)),
+        *_also_slow(steady, work, excess.sum(axis=1)[ranks].drop(rank)),
     ]
-    return Finding("straggler", speedup, sentence, rank=rank, phase=phase, notes=notes)
+    its_stage = stage if len(steady.stages) > 1 else None
+    return Finding("straggler", speedup, sentence, rank=rank, phase=phase, notes=notes, stage=its_stage)
 
 
 def jitter(steady: SteadyState) -> str | None:
     """A note on what it costs to wait, each step, for whoever happens to be slowest."""
     if not steady.in_step or len(steady.ranks) < 2:
         return None
-    slowest_of_each_step = steady.busy.max(axis=1).mean()
-    average = steady.busy.mean().mean()
+    ranks = steady.stages[steady.stage_of(largest(steady.busy.mean()))]  # the stage that sets the pace
+    busy = steady.busy[ranks]
+    slowest_of_each_step = busy.max(axis=1).mean()
+    average = busy.mean().mean()
     speedup = gain(steady.step, slowest_of_each_step - average)
     if speedup < _LEAST_JITTER_SPEEDUP:
         return None
-    busy = steady.busy
     held_up = busy.sub(busy.mean(axis=1), axis=0).clip(lower=0).sum()  # by each rank, over all steps
     if held_up.max() > _MOSTLY_ONE_RANK * held_up.sum():
         rank = largest(held_up)
-        phase = _excess(own_work(steady)).loc[rank].idxmax()
+        phase = _excess(own_work(steady).loc[ranks]).loc[rank].idxmax()
         return (
             f"The others wait for rank {rank} in some steps, mostly for its {phase} phase. "
             f"Without that the gain would be {about(speedup)}."
@@ -140,6 +174,8 @@ def _speedup(steady: SteadyState, rank: int, saving: float) -> float:
     """What the whole job gains if this rank's work takes `saving` seconds less a step."""
     if steady.asynchronous:
         return _speedup_if_nobody_waits(steady.lengths, rank, saving)
+    if steady.layout.pipeline > 1:
+        return _speedup_of_pipeline(steady, rank, saving)
 
     # A step lasts as long as its slowest worker, and once this rank is mended another may be that.
     # Workers that meet only at times even out their luck, so for them only their mean step counts.
@@ -160,6 +196,16 @@ def _speedup(steady: SteadyState, rank: int, saving: float) -> float:
     return gain(steady.step, min(saved, steady.step - shortest_step))
 
 
+def _speedup_of_pipeline(steady: SteadyState, rank: int, saving: float) -> float:
+    """A stage can be slow for nothing, if it has idle time to spare. So go by how long a step should take."""
+    times = StageTimes(steady)
+    mended = steady.busy.copy()
+    mended[rank] -= saving
+    loads = times.loads_of(mended)
+    saved = max(steady.step - times.step_with(loads), times.loads.max() - loads.max())
+    return gain(steady.step, min(saved, saving))
+
+
 def _speedup_if_nobody_waits(lengths: pd.Series, rank: int, saving: float) -> float:
     """Workers' rates of steps add up, and only this one's grows: at most to that of the quickest."""
     mended = lengths.copy()
@@ -177,6 +223,10 @@ def _likely_causes(steady: SteadyState, rank: int, phase: str, excess_shares: pd
 
     samples = steady.steps.groupby("rank")["samples"].mean()
     usual_samples = samples.drop(rank).median()
+    if steady.layout.replica_size > 1:  # one worker records the samples of its whole replica
+        by_replica = samples.groupby(lambda each: steady.layout.position(each).data)
+        samples = by_replica.transform("sum")
+        usual_samples = by_replica.sum().drop(steady.layout.position(rank).data).median()
     if samples[rank] > _MORE_SAMPLES * usual_samples:
         notes.append(f"It does extra work: {samples[rank]:.3g} samples a step against {usual_samples:.3g}.")
     elif phase in _OCCASIONAL and excess_shares[phase] > _ITS_ALONE:

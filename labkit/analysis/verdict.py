@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from labkit.analysis import causes, contention, doubts, evidence, failures, health, speeds, stragglers
+from labkit.analysis import causes, contention, cuts, doubts, evidence, failures, health, speeds, stragglers
 from labkit.analysis.finding import Finding
 from labkit.analysis.steady import SteadyState
 from labkit.analysis.summary import duration
@@ -24,7 +24,10 @@ def verdict(steady: SteadyState) -> Finding:
     # A straggler or a shortage of cores distorts every other time, so those come first whatever their gain.
     straggler = stragglers.straggler(steady)
     findings = _by_gain(straggler, contention.contention(steady))
-    findings += _by_gain(causes.slow_exchange(steady), causes.slow_input(steady), causes.slow_host(steady))
+    of_cuts = cuts.findings(steady, straggler) if steady.is_cut else []
+    findings += _by_gain(
+        causes.slow_exchange(steady), causes.slow_input(steady), causes.slow_host(steady), *of_cuts
+    )
 
     # These cost time between steps. One rank's checkpoints look like a straggler's pauses, so they go first.
     between_steps = _by_gain(failures.failures(steady), failures.checkpointing(steady))
@@ -63,4 +66,6 @@ def _compute_bound(steady: SteadyState) -> Finding:
         f"{duration(steady.step)} step is the workers' own work, most of it in {longest}."
     )
     notes = [f"The GPU waits for its host for {duration(phases['idle'])} a step."] if "idle" in phases else []
+    if steady.is_cut:
+        notes += cuts.small_costs(steady)
     return Finding("compute", 1.0, sentence, phase=longest, notes=notes)

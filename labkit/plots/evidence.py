@@ -21,6 +21,11 @@ _COLOURS = {
     "bytes out": PHASES["pull"],
     "working": PHASES["update"],
     "copy": PHASES["copy"],
+    "bubble": PHASES["bubble"],
+    "tensor": RUNS[3],
+    "allgather": PHASES["pull"],
+    "reduce scatter": PHASES["push"],
+    "gradients": PHASES["backward"],
     "mean": RUNS[0],
     "max": RUNS[5],
 }
@@ -38,6 +43,7 @@ _CHARTS = {
     "phases": [_Chart("Where a step goes", _MS_A_STEP, 1e3)],
     "arrivals": [_Chart("Who arrives last", "% of steps", 100, ["last"])],
     "communication": [_Chart("Communication", _MS_A_STEP, 1e3)],
+    "waits": [_Chart("What workers wait for", _MS_A_STEP, 1e3)],
     "servers": [
         _Chart("Servers' traffic", "MB a step", 1e-6, ["bytes_in", "bytes_out"]),
         _Chart("Servers' sums and updates", _MS_A_STEP, 1e3, ["working"]),

@@ -1,4 +1,4 @@
-"""The figure of a run: curves above a timeline. Its artists persist, so that redrawing is cheap."""
+"""The figure of a run: curves, a timeline and memory. Its artists persist, so that redrawing is cheap."""
 
 import base64
 import io
@@ -24,8 +24,10 @@ from PIL import Image
 from labkit.errors import counted
 from labkit.plots.curves import Curves, curves, is_judged_by_loss
 from labkit.plots.linear_axis import fit_linear_axis, use_linear_axis
+from labkit.plots.memory import MemoryPlot
 from labkit.plots.metric_row import MetricPlots
 from labkit.plots.metrics import metric_curve
+from labkit.plots.rows import timeline_layout
 from labkit.plots.style import GUIDE_LINE, PHASES, change_label, draw_curve, literal, remark, run_colour, tidy
 from labkit.plots.timeline import Timeline, timeline_ranks
 from labkit.plots.window import Window
@@ -40,12 +42,15 @@ _BELOW_CURVES = 0.66
 _BELOW_TIMELINE = 0.42
 _MARGINS = 1.64  # those three together
 _CURVES_SHARE = 0.4  # of what the margins leave
+_MEMORY = 0.8
+_ABOVE_MEMORY = 0.68  # for its title, and the timeline's time axis
 
 # Widths, as shares of the figure's
 _LEFT = 0.075
 _CURVE_WIDTH = 0.266
 _CURVE_SPACING = 0.322
 _FULL_WIDTH = 0.91
+_LABEL_PART = 0.055  # for each further part of a row's label, as in "stage 1, replica 0"
 
 
 class Picture(Figure):
@@ -115,7 +120,8 @@ class _Mark(NamedTuple):
 class RunFigure:
     """Three plots above the `lower` axes, which hold the `timeline`, or else are the caller's to fill.
 
-    If the runs have metrics of the user's own, a row of small plots comes between.
+    If the runs have metrics of the user's own, a row of small plots comes between. If the last run
+    counted its memory, a plot of that goes under the timeline.
     """
 
     def __init__(self, timeline: bool = True, height: float = 5):
@@ -136,6 +142,7 @@ class RunFigure:
         self._has_timeline = timeline
         if timeline:
             self.timeline = Timeline(self.lower)
+        self._memory: MemoryPlot | None = None
         self._drawn: list[Artist] = []  # what the next `draw` removes
         self._ended_curves: WeakKeyDictionary[Record, Curves] = WeakKeyDictionary()
 
@@ -150,9 +157,14 @@ class RunFigure:
         names = [name for run in reversed(runs) for name in run.metric_names]  # the latest run's first
         self._metrics.choose(list(dict.fromkeys(names)))
         timeline_rows = 0
+        indent = 0.0
         if records and self._has_timeline:
             timeline_rows = sum(len(ranks) for ranks in timeline_ranks(records[-1]).values())
-        self._arrange(timeline_rows)
+            layout = timeline_layout(records[-1])
+            if layout.replica_size > 1:
+                indent = _LABEL_PART * (sum(length > 1 for length in layout) - 1)
+        self._choose_memory(bool(records) and self._has_timeline and self._shows_memory(records[-1]))
+        self._arrange(timeline_rows, indent)
 
         lines = []
         for number, (record, run) in enumerate(zip(records, runs, strict=True)):
@@ -171,7 +183,19 @@ class RunFigure:
         self._mark_failures(latest)
         if self._has_timeline:
             self.timeline.draw(latest, during)
+        if self._memory:
+            self._memory.draw(latest, self.timeline)
         return self.figure
+
+    def _shows_memory(self, record: Record) -> bool:
+        return record.count("memory") > 0
+
+    def _choose_memory(self, is_shown: bool) -> None:
+        if is_shown and not self._memory:
+            self._memory = MemoryPlot(self.figure.add_axes((0, 0, 1, 1)))  # `_arrange` gives it its place
+        elif self._memory and not is_shown:
+            self._memory.axes.remove()
+            self._memory = None
 
     @property
     def _all_plots(self) -> list[Axes]:
@@ -195,10 +219,11 @@ class RunFigure:
         axes.xaxis.set_major_locator(MaxNLocator(5))
         return axes
 
-    def _arrange(self, timeline_rows: int) -> None:
-        """Many ranks get a taller timeline, and the curves keep their size."""
+    def _arrange(self, timeline_rows: int, indent: float) -> None:
+        """Many ranks get a taller timeline, and the curves keep their size. Long labels `indent` it."""
         extra_inches = float(np.interp(timeline_rows, xp=(4, 14, 72), fp=(0, 0.7, 2.6)))
-        height = self._height + extra_inches + self._metrics.height
+        memory_inches = _MEMORY + _ABOVE_MEMORY if self._memory else 0
+        height = self._height + extra_inches + self._metrics.height + memory_inches
         self.figure.set_figheight(height)
 
         curves_height = (self._height - _MARGINS) * _CURVES_SHARE
@@ -210,8 +235,12 @@ class RunFigure:
         self._metrics.place(top=curves_bottom)
 
         lower_width = _FULL_WIDTH if self._has_timeline else 0.82  # which leaves room for a legend
-        lower_height = curves_bottom - self._metrics.height - _BELOW_CURVES - _BELOW_TIMELINE
-        self.lower.set_position((_LEFT, _BELOW_TIMELINE / height, lower_width, lower_height / height))
+        lower_bottom = _BELOW_TIMELINE + memory_inches
+        lower_height = curves_bottom - self._metrics.height - _BELOW_CURVES - lower_bottom
+        left, width = _LEFT + indent, lower_width - indent
+        self.lower.set_position((left, lower_bottom / height, width, lower_height / height))
+        if self._memory:
+            self._memory.axes.set_position((left, _BELOW_TIMELINE / height, width, _MEMORY / height))
 
     def _draw_curves(self, run: Curves, colour: str, bold: bool) -> Artist:
         """Return a line that can stand for the run in a legend."""
@@ -380,4 +409,6 @@ def label(record: Record) -> str:
     if settings.get("name") or "kvstore" not in settings:
         return record.info.name
     virtual = ", virtual" if record.info.clock == "virtual" else ""
-    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}{virtual}"
+    stages, _, tensor = timeline_layout(record)
+    cuts = (f", {stages} stages" if stages > 1 else "") + (f", tensor {tensor}" if tensor > 1 else "")
+    return f"{settings['kvstore']}, {counted(settings['workers'], 'worker')}{cuts}{virtual}"

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from labkit.plots.figure import RunFigure
+from labkit.plots.rows import timeline_layout
 from labkit.plots.window import Window
 from labkit.record.record import Record
 
@@ -37,6 +38,8 @@ class LiveFigure(RunFigure):
         figure = self.draw(records, during)
 
         moving = [artist for artist in self._drawn if artist.axes] + self.timeline.moving
+        if self._memory:
+            moving += self._memory.moving
         for artist in moving:
             artist.set_animated(True)  # which leaves it out of the background
         layout = self._layout()
@@ -53,7 +56,13 @@ class LiveFigure(RunFigure):
         """A value that changes whenever the background has to."""
         plots = [(axes.viewLim.bounds, axes.get_xlabel(), axes.get_yscale()) for axes in self._all_plots]
         legends = [text.get_text() for legend in self.figure.legends for text in legend.texts]
-        return plots, legends, self._judged_by_loss, self._metrics.layout(), self.timeline.layout()
+        memory = self._memory and self._memory.layout()
+        return plots, legends, self._judged_by_loss, self._metrics.layout(), self.timeline.layout(), memory
+
+    def _shows_memory(self, record: Record) -> bool:
+        """It costs time in every frame, and says little unless the model is cut."""
+        is_sharded = record.info.settings.get("kvstore") in ("zero2", "fsdp")
+        return (is_sharded or timeline_layout(record).replica_size > 1) and super()._shows_memory(record)
 
     def _fit_time(self, clock: str) -> None:
         super()._fit_time(clock)

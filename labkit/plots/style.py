@@ -4,6 +4,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.text import Text
 
 from labkit.device import Array
@@ -12,9 +13,11 @@ PHASES = {
     "data": "#DDCC77",
     "forward": "#56B4E9",
     "backward": "#0072B2",
+    "weights": "#332288",
     "copy": "#882255",
     "push": "#E69F00",
     "wait": "#DDDDDD",
+    "bubble": "#FFDDDD",
     "idle": "#FFCCCC",
     "pull": "#D55E00",
     "allreduce": "#CC79A7",
@@ -38,8 +41,18 @@ _ALIKE = {
     "checkpoint": "validate",
     "snapshot": "other",
     "pushpull": "push",
+    "send": "push",
 }
 _USERS_PHASES = ("#999933", "#332288", "#44AA99", "#AA4499", "#117733", "#CC6677")
+
+MEMORY = {  # by kind, from the bottom of the stack up
+    "weights": "#332288",
+    "gradients": PHASES["backward"],
+    "optimizer": PHASES["update"],
+    "activations": PHASES["forward"],
+    "buffers": PHASES["allreduce"],
+    "other": PHASES["other"],
+}
 
 RUNS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#882255")
 _FEW_POINTS = 25
@@ -67,6 +80,22 @@ def tidy(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left", fontsize=10, y=1.0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8.5, length=3)
+
+
+def legend_above(axes: Axes, handles: list[Patch], is_crowded: bool = False) -> None:
+    """In one line, to the right of the title."""
+    axes.legend(
+        handles=handles,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=max(min(len(handles), 15), 1),
+        frameon=False,
+        fontsize=7.5 if is_crowded else 8.5,
+        handlelength=1,
+        handletextpad=0.4,
+        columnspacing=0.6 if is_crowded else 1.1,
+        borderaxespad=0,
+    )
 
 
 def remark(axes: Axes, text: str) -> Text:

@@ -1,18 +1,23 @@
 """The timeline: a row for each rank. A worker's row has its computing above and its traffic below."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
+from labkit.config.layout import Layout
 from labkit.device import Array
-from labkit.plots.style import PHASES, literal, phase_colours, remark, tidy
+from labkit.plots.micro_batches import MicroBatchMarks
+from labkit.plots.rows import group_sizes, timeline_layout, worker_label
+from labkit.plots.style import GREY, PHASES, legend_above, literal, phase_colours, remark, tidy
 from labkit.plots.window import Window, window
 from labkit.record.events import Columns
+from labkit.record.keys import STAGE
 from labkit.record.record import Record
 
 _MOST_LABELS = 14
@@ -46,6 +51,14 @@ def timeline_ranks(record: Record) -> dict[str, list[int]]:
     return ranks
 
 
+class Shown(NamedTuple):
+    """The stretch of a run that is drawn, in seconds. The time axis counts from its start."""
+
+    start: float
+    end: float
+    per_second: float  # the axis's units
+
+
 class Timeline:
     def __init__(self, axes: Axes):
         self._axes = axes
@@ -65,16 +78,30 @@ class Timeline:
             va="top",
             fontsize=9,
         )
-        self.moving: list[Artist] = [self._bars, self._origin]  # what changes from frame to frame
+        self.shown: Shown | None = None
+        self.time_label = ""
+        self._layout = Layout(pipeline=1, data=1, tensor=1)
+        self._group_lines = LineCollection([], colors=GREY, transform=axes.get_yaxis_transform())
         axes.add_collection(self._bars)
+        axes.add_collection(self._group_lines, autolim=False)
+        self._marks = MicroBatchMarks(axes)
         axes.set_yticks([])
         tidy(axes, "Timeline")
         self._why_blank = remark(axes, "")
 
+    @property
+    def moving(self) -> list[Artist]:
+        """What changes from frame to frame."""
+        return [self._bars, self._origin, *self._marks.artists]
+
     def draw(self, record: Record, during: Window | None = None) -> None:
         info = record.info
         ranks = timeline_ranks(record)
-        self._label_rows([f"{role} {rank}" for role in ranks for rank in ranks[role]])
+        self._layout = timeline_layout(record)
+        workers = [worker_label(self._layout, rank) for rank in ranks.get("worker", ())]
+        self._label_rows(workers + [f"server {rank}" for rank in ranks.get("server", ())])
+        self._marks.clear()
+        self.shown = None
         during = during or window(record)
         if during is None or not record.count("spans"):
             self._bars.set_verts([])
@@ -94,6 +121,11 @@ class Timeline:
         top, bottom = self._heights(spans, words, workers=ranks["worker"])
         corners: Array = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
         self._bars.set_verts(corners.transpose(2, 0, 1))  # span, corner, x or y
+        self._axes.set_xlim(0, self._width * per_second)
+        if self._layout.pipeline > 1:
+            spans, words = _with_pipeline_phases(spans, words)
+            bars = {"left": left, "right": right, "top": top, "bottom": bottom}
+            self._marks.draw(spans, words, bars, rows_a_stage=self._layout.data * self._layout.tensor)
 
         colours = phase_colours([words[code] for code in np.unique(spans["phase"])])
         colour_of_word = to_rgba_array([colours.get(word, "none") for word in words])
@@ -102,8 +134,9 @@ class Timeline:
             colours = phase_colours([*colours, *self._phases])
         self._label_phases(colours)
 
-        self._axes.set_xlim(0, self._width * per_second)
-        self._axes.set_xlabel(f"{info.clock} time ({unit})", fontsize=9, labelpad=1)
+        self.shown = Shown(start, during.end, per_second)
+        self.time_label = f"{info.clock} time ({unit})"
+        self._axes.set_xlabel(self.time_label, fontsize=9, labelpad=1)
         self._origin.set_text(f"from {start:.3f} s into the run")
 
     def layout(self) -> object:
@@ -146,30 +179,45 @@ class Timeline:
             return
         self._rows = rows
         stride = math.ceil(len(rows) / _MOST_LABELS)
+        if self._layout.replica_size > 1:  # so that each label is of the first worker in its group
+            stride = min((size for size in group_sizes(self._layout) if size >= stride), default=stride)
         first_server = rows.index("server 0") if "server 0" in rows else len(rows)
         workers = range(0, first_server - stride // 2, stride)  # none so late that it touches "server 0"
         servers = range(first_server, len(rows), stride)
         labelled = [*workers, *servers]
         self._axes.set_yticks([row + 0.5 for row in labelled], [rows[row] for row in labelled])
         self._axes.set_ylim(len(rows), 0)
+        self._divide_groups()
+
+    def _divide_groups(self) -> None:
+        """A line between stages, and if there is room, a finer one between the replicas within a stage."""
+        stages, replicas, tensor = self._layout
+        widths: dict[int, float] = {}  # by row
+        if tensor > 1 and stages * replicas <= _MOST_LABELS:
+            widths |= dict.fromkeys(range(tensor, len(self._rows), tensor), 0.3)
+        if stages > 1 and replicas * tensor > 1:
+            widths |= dict.fromkeys(range(replicas * tensor, len(self._rows), replicas * tensor), 1.0)
+        self._group_lines.set_segments([[(0, row), (1, row)] for row in widths])
+        self._group_lines.set_linewidth(list(widths.values()) or 0)
 
     def _label_phases(self, phases: dict[str, str]) -> None:
         if phases != self._phases:
             self._phases = phases
-            is_crowded = len(phases) > _ROOMY_LEGEND
+            is_crowded = len(phases) > _ROOMY_LEGEND - (
+                self._layout.replica_size > 1
+            )  # long labels take room
             if is_crowded:  # so of phases that share a colour, one name has to do
                 main_ones_last = sorted(phases, key=lambda phase: phase in PHASES)
                 by_colour = {phases[phase]: phase for phase in main_ones_last}
                 phases = phase_colours(list(by_colour.values()))
-            self._axes.legend(
-                handles=[Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()],
-                loc="lower right",
-                bbox_to_anchor=(1, 1),
-                ncols=max(min(len(phases), 15), 1),
-                frameon=False,
-                fontsize=7.5 if is_crowded else 8.5,
-                handlelength=1,
-                handletextpad=0.4,
-                columnspacing=0.6 if is_crowded else 1.1,
-                borderaxespad=0,
-            )
+            handles = [Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()]
+            legend_above(self._axes, handles, is_crowded)
+
+
+def _with_pipeline_phases(spans: Columns, words: list[str]) -> tuple[Columns, list[str]]:
+    """A wait for another stage shows as `bubble`, and a pass for the weights' gradients as `weights`."""
+    words = [*words, "bubble", "weights"]
+    is_bubble = np.array([word == STAGE for word in words])[spans["key"]]
+    is_of_weights = np.array([word.endswith(", weights") for word in words])[spans["key"]]
+    phases = np.select([is_bubble, is_of_weights], [len(words) - 2, len(words) - 1], spans["phase"])
+    return spans | {"phase": phases}, words

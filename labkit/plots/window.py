@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from labkit.device import Array
+from labkit.plots.rows import timeline_layout
 from labkit.record.events import Columns
 from labkit.record.record import Record
 
 _STEPS_SHOWN = 3
+_FEW_PASSES = 8  # forward, on one stage in one step
 _RECENT_STEPS = 200  # of each worker, from which to tell who is slowest
 _LOOK_BACK = 6  # steps, for a run of them from within one epoch
 _OLDEST_SPANS = 1000  # of those in memory, whose median time is taken as where memory begins
@@ -22,12 +24,14 @@ class Window(NamedTuple):
     chosen: bool = False  # by the user, and not just the latest
 
 
-def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -> Window | None:
+def window(record: Record, count: int | None = None, last: int | None = None) -> Window | None:
     """`count` steps of the slowest worker, up to the `last`: by default, the latest before any finished.
 
     Of a run that has no steps, it is everything.
     """
     steps = record.columns("steps")
+    is_pipeline = timeline_layout(record).pipeline > 1
+    count = count or (_steps_of_pipeline(record) if is_pipeline else _STEPS_SHOWN)
     if not len(steps["end"]):
         spans = record.columns("spans")
         trains = "kvstore" in record.info.settings
@@ -41,10 +45,21 @@ def window(record: Record, count: int = _STEPS_SHOWN, last: int | None = None) -
     rows = np.flatnonzero(steps["step"] <= last) if chosen else _while_all_train(record)
     if not len(rows):
         rows = np.array([steps["end"].argmin()])
+    if is_pipeline:
+        rows = _of_first_stage(steps, rows, record.horizon)
+        steps = steps | {
+            "samples": np.bincount(steps["step"], steps["samples"])[steps["step"]]
+        }  # of all ranks
     rows = _of_slowest_worker(steps, rows)
     shown = rows[-count:] if chosen else _latest_typical(steps, rows, count)
     first, final = shown[0], shown[-1]
     return Window(steps["start"][first], steps["end"][final], int(steps["step"][final]), chosen)
+
+
+def _steps_of_pipeline(record: Record) -> int:
+    """Few enough to leave room for the micro-batches' numbers."""
+    settings = record.info.settings
+    return 2 if settings["accumulate"] * settings["virtual_stages"] <= _FEW_PASSES else 1
 
 
 def _around_latest_failure(record: Record, count: int) -> Window | None:
@@ -75,6 +90,14 @@ def _while_all_train(record: Record) -> Array:
     if some_on_disk and until < np.median(spans["end"][:_OLDEST_SPANS]):
         until = record.horizon  # that is so long ago that its spans are no longer in memory
     return np.flatnonzero(steps["end"] <= until)
+
+
+def _of_first_stage(steps: Columns, rows: Array, horizon: float) -> Array:
+    """Rank 0's rows for the same steps, if it has any yet. A step starts and ends on the first stage."""
+    is_wanted = (
+        (steps["rank"] == 0) & (steps["step"] <= steps["step"][rows].max()) & (steps["end"] <= horizon)
+    )
+    return np.flatnonzero(is_wanted) if is_wanted.any() else rows
 
 
 def _of_slowest_worker(steps: Columns, rows: Array) -> Array:

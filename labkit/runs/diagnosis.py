@@ -21,6 +21,7 @@ class Diagnosis:
         finding = verdict.verdict(self._steady)
         self.bottleneck = finding.bottleneck
         self.rank = finding.rank
+        self.stage = finding.stage
         self.phase = finding.phase
         self.speedup = float(finding.speedup)
         self.sentence = finding.sentence

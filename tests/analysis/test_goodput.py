@@ -39,7 +39,8 @@ def test_the_timeline_and_the_goodput_account_for_a_failure(tmp_path):
         assert each.steps.query("rank == 0").step.tolist() == list(range(30))
         assert each.diagnose().bottleneck == "failures"
         assert each.diagnose().speedup == pytest.approx(62 / 30, rel=0.02)
-    legend = run.plot().axes[-1].get_legend()
+    (timeline,) = (axes for axes in run.plot().axes if axes.get_title("left") == "Timeline")
+    legend = timeline.get_legend()
     assert {"repeated", "detection", "regrouping"} <= {text.get_text() for text in legend.texts}
 
 
