@@ -65,7 +65,7 @@ class Phantom(NDArrayOperatorsMixin):
     """
 
     def __init__(self, shape: int | Shape, dtype: DTypeLike):
-        self.shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        self.shape = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
         self.dtype = np.dtype(dtype)
         self.size = math.prod(self.shape)
         self.ndim = len(self.shape)

@@ -319,7 +319,7 @@ def sharing_memory():
         (mlp, {"callbacks": [lambda step, loss: None]}, "one argument"),
         (sharing_memory, {}, "1.weight and 2.weight share memory"),
         (lambda: nn.DataParallel(mlp()), {}, r"its \.module"),
-        (lambda: "mlp", {"dtype": "bfloat16"}, "for a PyTorch model"),
+        (lambda: "mlp", {"collate": list}, "for a PyTorch model"),
         (lambda: "mlp", {"optimizer": optim.Adam}, "unless the model is PyTorch's"),
     ],
 )

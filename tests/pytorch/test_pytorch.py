@@ -7,7 +7,7 @@ from helpers import VIRTUAL
 import labkit
 from labkit.data.sampler import Sampler
 from labkit.data.sources import load_dataset
-from labkit.kvstore.registry import STORES
+from labkit.kvstore.registry import STORES, traits_of
 from labkit.runs.plan import make_plan
 from labkit.runs.runtimes import runtime_for
 
@@ -74,8 +74,11 @@ def test_two_workers_match_plain_pytorch(runtime, make, kvstore):
     assert run.accuracy == pytest.approx((module.eval()(x).argmax(1) == y).float().mean().item())
 
 
-@pytest.mark.parametrize("settings", [*({"kvstore": name} for name in STORES), {"dtype": "float16"}], ids=str)
-def test_a_module_trains_under_every_store(settings):
+WHOLE = [{"kvstore": name} for name in STORES if traits_of(name).shards == "nothing"]  # the rest refuse it
+
+
+@pytest.mark.parametrize("settings", [*WHOLE, {"dtype": "float16"}], ids=str)
+def test_a_module_trains_under_every_store_that_keeps_it_whole(settings):
     assert labkit.train(model=cnn(), epochs=4, lr=0.1, **settings).accuracy > 0.8
 
 

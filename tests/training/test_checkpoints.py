@@ -163,11 +163,11 @@ def test_a_checkpoint_of_format_version_1_gives_its_momentum_to_another_store_an
 
 def test_a_run_with_a_setting_from_a_newer_release_opens_but_is_not_run_again(tmp_path):
     run = labkit.train(steps=2, cluster=VIRTUAL)
-    run._record.info.settings["shard_size"] = 4
+    run._record.info.settings["moon_phase"] = 4
     newer = labkit.load(run.save(tmp_path / "newer"))
     assert distance(newer, run) == 0
     for again in lambda: labkit.launch(resume=newer, steps=4), newer.what_if:
-        with pytest.raises(labkit.ConfigError, match=r"does not know \(shard_size\)"):
+        with pytest.raises(labkit.ConfigError, match=r"does not know \(moon_phase\)"):
             again()
 
 
