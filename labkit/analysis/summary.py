@@ -172,7 +172,8 @@ def _where(info: RunInfo) -> str:
     if info.clock == "virtual" and not cluster:
         return "on hardware that is not given"
     if info.clock == "virtual":
-        return f"{cluster['gpu']} on {cluster['bandwidth'] or cluster['network']}"
+        doubt = ", not validated for transformers" if info.transformer else ""
+        return f"{cluster['gpu']} on {cluster['bandwidth'] or cluster['network']}{doubt}"
     if not cluster.get("gpus"):
         return f"over {info.transport}"
     _bus_id, gpu_name = cluster["gpus"][0]

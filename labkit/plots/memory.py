@@ -9,6 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from labkit.plots.style import MEMORY, legend_above, tidy
 from labkit.plots.timeline import Timeline
+from labkit.record.memory import peak_by_worker
 from labkit.record.record import Record
 
 _HEADROOM = 1.08
@@ -26,7 +27,8 @@ class MemoryPlot:
         while self.moving:
             self.moving.pop().remove()
         memory = pd.DataFrame(record.columns("memory"))
-        rank, most = _fullest(memory)
+        peaks = peak_by_worker(memory)
+        rank, most = peaks.idxmax(), peaks.max()
         held = _held_by_kind(memory[memory["rank"] == rank]).rename(columns=dict(enumerate(record.words())))
         kinds = [kind for kind in MEMORY if kind in held and held[kind].any()]
 
@@ -51,13 +53,6 @@ class MemoryPlot:
     def layout(self) -> object:
         """A value that changes when anything but what is `moving` does."""
         return self.axes.get_title("left"), self.axes.viewLim.bounds, self._kinds
-
-
-def _fullest(memory: pd.DataFrame) -> tuple[int, int]:
-    """The worker that held most at any one time, and how many bytes that was."""
-    changes = memory["bytes"] - memory.groupby(["rank", "kind"])["bytes"].shift(fill_value=0)
-    peaks = changes.groupby(memory["rank"]).cumsum().groupby(memory["rank"]).max()
-    return int(peaks.index[int(peaks.argmax())]), int(peaks.max())
 
 
 def _held_by_kind(rows: pd.DataFrame) -> pd.DataFrame:

@@ -50,11 +50,13 @@ def replay_of_measured(steady: SteadyState, config: Config) -> Replay:
     settings = _settings(steady, config)
     layers = recorded_layers(steady.record) or _layers_from_transfers(steady)
     own_work = stragglers.own_work(steady).groupby("rank").mean()
-    usual = own_work.quantile(0.5, interpolation="lower")  # seconds in each phase
+    stages = [steady.layout.position(rank).pipeline for rank in own_work.index]
+    by_stage = own_work.groupby(stages).quantile(0.5, interpolation="lower")
+    usual = by_stage.mean()  # seconds in each phase
     model = _timed_model(steady, layers, usual, settings)
     nbytes = _BYTES * model.parameters // Layout.of(settings).replica_size  # of a worker's part
 
-    settings["stragglers"] = slow_workers(steady, excess=own_work - usual)
+    settings["stragglers"] = slow_workers(steady, excess=own_work - by_stage.loc[stages].to_numpy())
     servers = evidence.servers(steady)
     if len(servers):
         slow_servers = _slow_servers(servers, steady.step)

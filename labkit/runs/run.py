@@ -108,9 +108,9 @@ class Run(RunHandle):
     @property
     def peak_memory(self) -> float:
         """The most bytes that any worker has held. NaN if none were counted."""
-        from labkit.analysis.memory import peak
+        from labkit.record.memory import peak_by_worker
 
-        return peak(self.memory)
+        return float(peak_by_worker(self.memory).max())
 
     @property
     def output(self) -> str:

@@ -62,6 +62,7 @@ class Worker:
         self.exchange.finish_update(step, self.updates.plan(step))
 
     def run(self) -> Result:
+        context_of(self.comm).memory.record()
         self.comm.barrier()
         self.newest_weights.update(self.progress.step)
         while self._goes_on():
