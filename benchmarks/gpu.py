@@ -58,6 +58,7 @@ def environment(scratch, packages, rehearse):
     if rehearse:
         paths = [TESTS / "standin", wheels.hide_left_out(scratch / "hidden"), *paths]
         changes["CUDA_VISIBLE_DEVICES"] = "0"
+        changes["PYTEST_ADDOPTS"] = "-k 'not test_a_scripts_times'"  # PyTorch's own CUDA has no stand-in
     return os.environ | changes | {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
 
 

@@ -114,9 +114,10 @@ def _check_workers_divide(config: Config) -> None:
 def check_batch(config: Config, samples: int | None) -> None:
     """Refuse a global batch that is larger than the training set. A `Profile` has no `samples`."""
     if samples is not None and config.global_batch_size > samples:
+        times = f", times accumulate={config.accumulate}" if config.accumulate > 1 else ""
         raise ConfigError(
             f"The global batch of {config.global_batch_size} (batch_size={config.batch_size} on each of "
-            f"{_replicas(config)}) exceeds the {samples} training samples. Use a smaller batch_size."
+            f"{_replicas(config)}{times}) exceeds the {samples} training samples. Use a smaller batch_size."
         )
 
 

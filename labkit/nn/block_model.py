@@ -126,7 +126,7 @@ class BlockModel(Model):
                 self.count_memory("activations", -nbytes)
             if run.puts_off_weights:
                 run.put_off.append(self._held(weights.terms))
-            else:
+            elif run.is_real:
                 _add_terms(weights.terms, weights.destinations)
             for layer in reversed(use.first_to_use):
                 del held[layer]
@@ -138,7 +138,9 @@ class BlockModel(Model):
         gradients: dict[int, Gradients] = {}
         for use in reversed(self._chunks[self.current.chunk]):
             terms, nbytes = self.current.put_off.pop(0)
-            _add_terms(terms, self._destinations(use, gradients))
+            destinations = self._destinations(use, gradients)
+            if self.current.is_real:
+                _add_terms(terms, destinations)
             self.count_memory("activations", -nbytes)
             for layer in reversed(use.first_to_use):
                 self._finish_layer(layer, gradients, ready)
@@ -217,7 +219,9 @@ class BlockModel(Model):
         if layer not in gradients:  # they have been put off
             ready(layer)
             return
-        gradients.pop(layer).finish()
+        if self.current.is_real:
+            gradients[layer].finish()
+        del gradients[layer]
         ready(layer)
         self.parameters.reduce(layer, self.current.is_last)
 
@@ -229,8 +233,7 @@ class BlockModel(Model):
 
 def _add_terms(terms: list[Term], destinations: dict[str, Gradients]) -> None:
     for method, name, arrays in terms:
-        if name in destinations:  # a phantom has none
-            method(destinations[name], name, *arrays)
+        method(destinations[name], name, *arrays)
 
 
 def _is_finite(x: Array) -> bool:

@@ -72,6 +72,11 @@ class Pass:
     saved: list[Any] = field(default_factory=list)  # by each block
     put_off: list[Any] = field(default_factory=list)
 
+    @property
+    def is_real(self) -> bool:
+        """A `Profile`'s pass has samples but no batch, and writes no gradients."""
+        return self.batch is not None or not self.samples
+
 
 def parameter_views(layers: Sequence[LayerInfo], flat: Array) -> Iterator[tuple[str, Array]]:
     """Each parameter's name, and its part of an array that holds all of them in order."""

@@ -7,6 +7,7 @@ from typing import Any
 from labkit.config.limits import MOST_VIRTUAL_RANKS
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, OutOfMemory
+from labkit.kvstore.registry import traits_of
 from labkit.nn.block_model import BlockBlueprint
 from labkit.nn.sizes_only import SizesOnlyBlueprint
 from labkit.runs.defaults import in_words
@@ -38,7 +39,8 @@ def check_fits(config: Config, task: Task, capacity: float, changed: Callable[[_
             return sum(needed_by(changed(changes), task).values()) <= capacity
         return False
 
-    fits_with = _fewest_changes(next(filter(fits, _remedies(config, task)), {}), fits)
+    found = _fewest_changes(next(filter(fits, _remedies(config, task)), {}), fits)
+    fits_with = {name: value for name, value in found.items() if (name, value) != ("kvstore", config.kvstore)}
     kinds = ", ".join(f"{kind} {_size(nbytes)}" for kind, nbytes in needed.items() if nbytes)
     advice = f"It would fit with {in_words(fits_with)}." if fits_with else "No usual setting makes it fit."
     error = OutOfMemory(
@@ -60,8 +62,13 @@ def _remedies(config: Config, task: Task) -> Iterator[_Changes]:
         each += [{"kvstore": "fsdp"}, {"recompute": "full"}]
     if task.transformer:
         each.append({"dtype": "bfloat16"})
+    if traits_of(
+        config.kvstore
+    ).has_servers:  # which would fit by holding the state, but are far too slow for it
+        each = [{"kvstore": "zero"} | changes for changes in each]
     yield from each
     together = {name: value for changes in each for name, value in changes.items()}
+    together["kvstore"] = "fsdp" if is_ours else "zero"
     together |= {"shard_size": None, "rank_order": None}
 
     splits: list[_Changes] = [{}]
@@ -76,8 +83,8 @@ def _remedies(config: Config, task: Task) -> Iterator[_Changes]:
 
 
 def _fewest_changes(changes: _Changes, fits: Callable[[_Changes], bool]) -> _Changes:
-    """Leave out those that it can do without. `accumulate` makes up for `batch_size`, and goes with it."""
-    for name in [name for name in changes if name != "accumulate"]:
+    """Leave out those that it can do without. `accumulate` goes with `batch_size`, and the store stays."""
+    for name in [name for name in changes if name not in ("accumulate", "kvstore")]:
         dropped = (name, "accumulate") if name == "batch_size" else (name,)
         fewer = {other: value for other, value in changes.items() if other not in dropped}
         if fewer and fits(fewer):

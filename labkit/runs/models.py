@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from labkit.config.groups import ModelSettings
+from labkit.config.transformers import PRESETS
 from labkit.errors import ConfigError, check_choice
 from labkit.nn.model import Blueprint
 from labkit.nn.sizes_only import SizesOnlyBlueprint
@@ -24,6 +25,10 @@ def blueprint_of(settings: ModelSettings) -> Blueprint:
     if not isinstance(model, str):
         raise ConfigError(
             f"model={model!r:.80} should be a name, a labkit.nn or PyTorch model, or a Profile."
+        )
+    if model in PRESETS or model.endswith(".json"):
+        raise ConfigError(
+            f"model={model!r} gives only sizes. Time it with labkit.Profile({model!r}), or with --profile."
         )
     check_choice("model", model, MODELS)
     return MODELS[model]()

@@ -55,6 +55,8 @@ def make_plan(settings: dict[str, Any], runtime: Runtime) -> Plan:
         task.data.notes.append(f"model={config.model!r} brings {in_words(brought)}.")
 
     briefing = Briefing(passes=config.replicas * config.accumulate)
+    if earlier and task.transformer:
+        earlier.check_same_architecture(task.transformer)
     if earlier:
         briefing = earlier.briefing(config, task.layers, task.data)
     if config.restarts and not config.checkpoint_every:

@@ -11,6 +11,7 @@ from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
 from labkit.errors import ConfigError
 from labkit.nn.model import LayerInfo
+from labkit.nn.transformer.blueprint import Transformer
 from labkit.runs.handle import RunHandle
 from labkit.runs.opening import check_settings_are_known, open_run
 from labkit.training.briefing import Briefing
@@ -66,6 +67,8 @@ class EarlierRun:
     def settings_with(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings of the new run: those `given`, and the old run's for the rest."""
         was_loaded = self._run._driver is None
+        if was_loaded and self._info.transformer and "model" in self._info.described:
+            given = {"model": Transformer.from_json(self._info.transformer)} | given
         for name in self._info.described:
             if was_loaded and name not in given:
                 raise ConfigError(f"resume: a saved run holds no code or arrays, so give {name}= again.")
@@ -95,6 +98,13 @@ class EarlierRun:
         if config.global_batch_size == self._at_checkpoint()["global_batch_size"]:
             passes = self._info.resumed.get("passes", old.replicas * old.accumulate)
         return Briefing(passes, resumption)
+
+    def check_same_architecture(self, transformer: Transformer) -> None:
+        """Weights of the same shapes mean something else with other heads or positions."""
+        for name, was in self._info.transformer.get("architecture", {}).items():
+            now = getattr(transformer.architecture, name)
+            if now != was and name != "flash":
+                raise ConfigError(f"resume: {self._run.name} had {name}={was!r}, and this model has {now!r}.")
 
     def _at_checkpoint(self) -> dict[str, Any]:
         """The old settings, with the live changes that had been made by then."""

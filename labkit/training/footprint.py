@@ -1,8 +1,7 @@
 """How much memory a worker will need, before any has started.
 
-There is no formula. Each stage's own blocks take one micro-batch of phantoms forward and back, and count what
-they hold. The schedule then says how many micro-batches are in flight at once. Under sharding, the buffers
-of two passes overlap for a moment, so the true peak can be one layer's weights and gradients higher.
+There is no formula. Each stage's own blocks take phantoms forward and back, and count what they hold. The
+schedule then says how many micro-batches are in flight at once.
 """
 
 from collections import Counter
@@ -42,7 +41,7 @@ def footprint(blueprint: BlockBlueprint, config: Config, slots: int) -> dict[str
 
 
 class _Use(NamedTuple):
-    """What an action adds to the bytes that are held."""
+    """An action's bytes: the buffers that the stage holds, and the activations that the action adds."""
 
     at_most: _Bytes
     at_end: _Bytes
@@ -58,59 +57,65 @@ class _Meter:
         if self._held.total() > self._most.total():
             self._most = self._held.copy()
 
-    def take(self) -> _Use:
-        """Since the last time."""
-        use = _Use(self._most, self._held)
-        self._most, self._held = Counter(), Counter()
-        return use
+    def measure(self, action: Callable[[], Any], buffers: int) -> _Use:
+        self._held, self._most = Counter(buffers=buffers), Counter(buffers=buffers)
+        action()
+        return _Use(self._most.copy(), self._held.copy())
 
 
 class _Stage:
     def __init__(self, blocks: list[Block], number: int, config: Config, slots: int, meter: _Meter):
         settings = ParallelSettings.within(config)
+        stages, chunks = settings.pipeline_parallel, settings.virtual_stages
         self._model = stage_of(blocks, number, settings, config.dtype, Phantom, meter.change)
-        if traits_of(config.kvstore).shards != "nothing":
-            group = _group_that_sends_nothing(config.shard_size or config.replicas)
-            shard(self._model, config, group, group, Phantom)
-        count_state(self._model, config, slots)
-        self._state = meter.take().at_end
+        self._schedule = actions_of(settings.schedule, number, stages, config.accumulate, chunks)
         self._meter = meter
         self._samples = config.batch_size
-        stages, chunks = settings.pipeline_parallel, settings.virtual_stages
-        self._schedule = actions_of(settings.schedule, number, stages, config.accumulate, chunks)
-        self._uses: dict[tuple[str, int], _Use] = {}  # by an action's kind and chunk
+        self._state = meter.measure(lambda: self._hold_state(config, slots), buffers=0).at_end
+        self._buffers = 0
+        self._uses: dict[tuple[str, int, bool], _Use] = {}  # by an action's kind, its chunk, and `is_late`
 
     def rehearse(self, chunk: int, x: Array) -> Array:
-        """Return what the chunk passes on. Its gradient has the same shape."""
+        """Return what the chunk passes on. Its gradient has the same shape.
+
+        It goes twice, as a pass that `is_late` in a step also holds sharded gradients that are still leaving.
+        """
+        model = self._model
         puts_off_weights = any(action.kind == "weights" for action in self._schedule)
-        run = Pass(samples=self._samples, chunk=chunk, puts_off_weights=puts_off_weights, activations=x)
-        self._model.begin(run)
-        self._do("forward", run, lambda: self._model.forward(None, _nothing))
-        y = run.activations
-        self._do("backward", run, lambda: self._model.backward(_nothing, scale=1.0))
-        if puts_off_weights:
-            self._do("weights", run, lambda: self._model.backward_of_weights(_nothing))
+        if isinstance(model.parameters, ShardedParameters):
+            model.parameters.expect(2 * (model.order_of_use(chunk, True) + model.order_of_use(chunk, False)))
+        for is_late in False, True:
+            run = Pass(samples=self._samples, chunk=chunk, puts_off_weights=puts_off_weights, activations=x)
+            model.begin(run)
+            self._measure(("forward", chunk, is_late), lambda: model.forward(None, _nothing))
+            y = run.activations
+            self._measure(("backward", chunk, is_late), lambda: model.backward(_nothing, scale=1.0))
+            if puts_off_weights:
+                self._measure(("weights", chunk, is_late), lambda: model.backward_of_weights(_nothing))
         return y
 
     def peak(self) -> _Bytes:
         held = self._state.copy()
         peak = held.copy()
+        is_late = False
         for action in self._schedule:
-            use = self._uses[action.kind, action.chunk]
+            use = self._uses[action.kind, action.chunk, is_late]
             if held.total() + use.at_most.total() > peak.total():
                 peak = held.copy()
                 peak.update(use.at_most)
-            held.update(use.at_end)
+            held["activations"] += use.at_end["activations"]
+            is_late |= action.kind != "forward"
         return peak
 
-    def _do(self, kind: str, run: Pass, action: Callable[[], Any]) -> None:
-        parameters = self._model.parameters
-        if isinstance(parameters, ShardedParameters) and kind != "weights":
-            parameters.expect(self._model.order_of_use(run.chunk, kind == "forward"))
-        action()
-        if isinstance(parameters, ShardedParameters):
-            parameters.finish_reducing()
-        self._uses[kind, run.chunk] = self._meter.take()
+    def _hold_state(self, config: Config, slots: int) -> None:
+        if traits_of(config.kvstore).shards != "nothing":
+            group = _group_that_sends_nothing(config.shard_size or config.replicas)
+            shard(self._model, config, group, group, Phantom)
+        count_state(self._model, config, slots)
+
+    def _measure(self, key: tuple[str, int, bool], action: Callable[[], Any]) -> None:
+        self._uses[key] = self._meter.measure(action, self._buffers)
+        self._buffers = self._uses[key].at_end["buffers"]
 
 
 def _nothing(layer: int) -> None:

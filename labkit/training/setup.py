@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 
+from numpy.typing import DTypeLike
+
 from labkit.comm.channel import context_of
 from labkit.comm.comm import Comm
 from labkit.compression.compressors import make_compressor
 from labkit.config.groups import ExchangeSettings, ParallelSettings
 from labkit.config.settings import Config
 from labkit.data.dataset import Dataset
-from labkit.device import Allocator, Phantom
+from labkit.device import Allocator, Array, Phantom
 from labkit.kvstore.registry import traits_of
 from labkit.kvstore.store import Outcome
 from labkit.kvstore.update import optimizer_bytes
@@ -30,7 +32,14 @@ from labkit.training.sharded_exchange import ShardedExchange
 
 def allocator(mesh: Mesh, data: Dataset | None) -> Allocator:
     """A `Profile` has no `data`, and its arrays take memory only where their bytes really move."""
-    return mesh.everyone.empty if data else context_of(mesh.everyone).placeholder
+
+    def zeros(size: int, dtype: DTypeLike) -> Array:
+        """Nothing will write them, and stray bytes could be NaNs."""
+        array = context_of(mesh.everyone).placeholder(size, dtype)
+        array[...] = 0
+        return array
+
+    return mesh.everyone.empty if data else zeros
 
 
 def build_model(mesh: Mesh, config: Config, data: Dataset | None) -> Model:

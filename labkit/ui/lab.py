@@ -17,6 +17,7 @@ from IPython.display import display
 from labkit.config.layout import Layout
 from labkit.errors import ConfigError, DataError, RunError
 from labkit.plots.pages import render
+from labkit.runs.defaults import brought_by_model
 from labkit.runs.launch import start
 from labkit.runs.plan import make_plan
 from labkit.runs.profile import Profile
@@ -345,6 +346,7 @@ class Lab:
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = settings | brought_by_model(settings)  # as the controls will give every setting
     defaults: dict[str, Any] = {}
     if not settings.keys() & {"model", "resume"}:
         defaults |= _DEFAULT_JOB

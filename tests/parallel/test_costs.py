@@ -114,6 +114,8 @@ def test_a_layers_activations_are_those_of_korthikanti_et_al(settings, units):
     "layout",
     [
         {"workers": 2, "dtype": "float16"},
+        {"workers": 4, "kvstore": "fsdp"},
+        {"workers": 4, "kvstore": "fsdp", "accumulate": 1},
         {"workers": 8, "kvstore": "fsdp", "tensor_parallel": 2, "pipeline_parallel": 2, "recompute": "full"},
         {
             "workers": 4,
@@ -143,10 +145,7 @@ def test_real_arrays_phantoms_and_the_forecast_have_one_peak(layout):
     assert real.what_if(steps=2).throughput == pytest.approx(phantom.throughput)
     with pytest.raises(labkit.OutOfMemory) as caught:
         train(model=Profile.transformer(**sizes), cluster=HOST.replace(memory="1 kB"), **settings)
-    overlap = (
-        8 * (12 * 32**2) // layout.get("tensor_parallel", 1) if layout.get("kvstore") else 0
-    )  # a layer's
-    assert 0 <= phantom.peak_memory - sum(caught.value.needed.values()) <= overlap
+    assert sum(caught.value.needed.values()) == phantom.peak_memory
 
 
 def test_a_405b_model_does_not_fit_one_v100():
@@ -171,3 +170,32 @@ def test_a_measured_transformer_can_be_tried_in_another_layout():
     assert np.isnan(run.mfu)
     cut = run.what_if(workers=2, pipeline_parallel=2, accumulate=8, network="infiniband")
     assert 1.2 < cut.throughput / run.what_if(accumulate=8).throughput < 2
+
+
+def test_advice_allows_for_a_large_vocabulary_and_does_not_lean_on_servers():
+    settings = {
+        "model": transformer(layers=2, hidden=256, vocab=30_000, tied=False),
+        "workers": 4,
+        "batch_size": 4,
+    }
+    for kvstore in "allreduce", "dist_sync":
+        with pytest.raises(labkit.OutOfMemory) as caught:
+            train(**settings, kvstore=kvstore, cluster=HOST.replace(memory="240 MB"))
+        run = train(**settings | caught.value.fits_with)
+        assert run.peak_memory <= 240e6
+        assert run.config.servers == 0
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"kvstore": "zero2", "tensor_parallel": 2, "sequence_parallel": True, "dtype": "bfloat16"},
+        {"kvstore": "fsdp", "pipeline_parallel": 2, "schedule": "zero_bubble", "accumulate": 2},
+    ],
+    ids=str,
+)
+def test_a_profile_of_a_transformer_runs_on_dask_workers(layout):
+    model = transformer(layers=2, hidden=64, seq_len=16, samples_per_second=50)
+    real = train(model=model, workers=4, cluster=None, **layout)
+    assert real.peak_memory == train(model=model, workers=4, **layout).peak_memory
+    assert real.throughput < 4 * 50

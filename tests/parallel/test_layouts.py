@@ -224,3 +224,20 @@ def test_the_named_gpt_learns_sums_that_it_has_not_seen():
     assert np.mean(right) > 0.8
     with pytest.raises(labkit.ConfigError, match="prompt"):
         run.generate("")
+
+
+def test_a_saved_transformer_resumes_as_itself_and_as_no_other():
+    first = labkit.train(**task(steps=1))
+    rest = labkit.train(resume=first.path, dataset=TOKENS, steps=2)
+    assert distance(rest, labkit.train(**task(steps=2))) == 0
+    other = nn.gpt(layers=5, hidden=16, heads=2, seq_len=6, vocab=41)
+    with pytest.raises(labkit.ConfigError, match="had heads=4, and this model has 2"):
+        labkit.launch(resume=first, model=other, steps=2)
+
+
+def test_the_dashboard_trains_the_named_gpt_as_train_does():
+    settings = {"model": "gpt", "steps": 3, "cluster": VIRTUAL}
+    lab = labkit.Lab(**settings)
+    run = lab.start().wait()
+    lab.close()
+    assert distance(run, labkit.train(**settings)) == 0
