@@ -42,6 +42,8 @@ def check_fits(config: Config, task: Task, capacity: float, changed: Callable[[_
     found = _fewest_changes(next(filter(fits, _remedies(config, task)), {}), fits)
     fits_with = {name: value for name, value in found.items() if (name, value) != ("kvstore", config.kvstore)}
     kinds = ", ".join(f"{kind} {_size(nbytes)}" for kind, nbytes in needed.items() if nbytes)
+    if config.servers:
+        kinds += "; the optimizer's state is on the servers"
     advice = f"It would fit with {in_words(fits_with)}." if fits_with else "No usual setting makes it fit."
     error = OutOfMemory(
         f"The fullest worker needs {_size(total)} ({kinds}), and its GPU has {_size(capacity)}. {advice} "
