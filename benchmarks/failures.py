@@ -108,7 +108,7 @@ def checkpoint():
 
 def month():
     model = labkit.Profile(megabytes=28_000, samples_per_second=32 / 120)  # a step takes two minutes
-    cluster = labkit.VirtualCluster(network="infiniband", mtbf="3 h", restart_time="10 min")
+    cluster = labkit.VirtualCluster(network="infiniband", memory="80 GB", mtbf="3 h", restart_time="10 min")
     began = time.perf_counter()
     run = labkit.train(
         model=model,
