@@ -3,16 +3,15 @@
 import pandas as pd
 
 from labkit.analysis import evidence
-from labkit.analysis.finding import Finding, about, gain
+from labkit.analysis.finding import LONG_WAIT, Finding, about, gain
 from labkit.analysis.intervals import Intervals
 from labkit.analysis.stages import StageTimes
 from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
 from labkit.record.keys import TENSOR
 
-_LONG_WAIT = 0.15  # of a step; a shorter wait is not a bottleneck
 _LONG_IDLE = 0.25  # of a step. This is higher, since recording a GPU's kernels itself slows their host
-_LEAST_WORK = 2 / 3  # of a step; a GPU that works less than this is held to `_LONG_WAIT`
+_LEAST_WORK = 2 / 3  # of a step; a GPU that works less than this is held to `LONG_WAIT`
 
 # What it takes to be blamed for the wait
 _SERVER_WORK = 0.5  # a server's work, as a share of the wait
@@ -33,7 +32,7 @@ def slow_input(steady: SteadyState) -> Finding | None:
     by_rank = steady.phases["data"].groupby("rank").mean()
     by_rank = by_rank[steady.stages[min(steady.stages)]]  # a pipeline is fed at its first stage
     reading = by_rank.quantile(0.5, interpolation="lower")
-    if reading < _LONG_WAIT * steady.step:
+    if reading < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, reading)
     sentence = (
@@ -51,7 +50,7 @@ def slow_host(steady: SteadyState) -> Finding | None:
     idle = usual["idle"]
     working = usual.drop(["idle", "data", "wait", "other"], errors="ignore").sum()
     works_enough = working >= _LEAST_WORK * steady.step
-    if idle < (_LONG_IDLE if works_enough else _LONG_WAIT) * steady.step:
+    if idle < (_LONG_IDLE if works_enough else LONG_WAIT) * steady.step:
         return None
     speedup = gain(steady.step, idle)
     sentence = (
@@ -69,7 +68,7 @@ def slow_exchange(steady: SteadyState) -> Finding | None:
     """If workers wait long for communication, whose fault that is. The narrowest cause is tried first."""
     if steady.is_cut:
         return _slow_gradients(steady)
-    if steady.alone or steady.exposed < _LONG_WAIT * steady.step:
+    if steady.alone or steady.exposed < LONG_WAIT * steady.step:
         return None
     servers = evidence.servers(steady)
     if servers.empty:
@@ -85,7 +84,7 @@ def slow_exchange(steady: SteadyState) -> Finding | None:
 def _slow_gradients(steady: SteadyState) -> Finding | None:
     """The replicas of a model that is cut wait long to sum their gradients. `cuts.py` has its other waits."""
     exposed = StageTimes(steady).exposed_gradients
-    if steady.layout.data == 1 or exposed < _LONG_WAIT * steady.step:
+    if steady.layout.data == 1 or exposed < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, exposed)
     sentence = (

@@ -5,14 +5,13 @@ from collections import Counter
 
 import pandas as pd
 
-from labkit.analysis.finding import Finding, about, gain
+from labkit.analysis.finding import LONG_WAIT, Finding, about, gain
 from labkit.analysis.layouts import TransformerStages
 from labkit.analysis.stages import StageTimes, bubble_share, effective_micro_batches
 from labkit.analysis.steady import SteadyState, largest
 from labkit.analysis.summary import duration
 from labkit.errors import counted
 
-_LONG_WAIT = 0.15  # of a step; a shorter wait is not a bottleneck
 _WORTH_A_NOTE = 0.01  # of a step
 _LEAST_SPEEDUP = 1.1  # from making the stages equal
 _SMALL_BUBBLE = 0.1  # of a step; what the advice aims for
@@ -51,7 +50,7 @@ def _bubble(steady: SteadyState, times: StageTimes, is_only_cause: bool) -> Find
     """
     saving = times.idle[times.busiest] - times.on_links
     idle = times.idle.mean() - times.on_links if is_only_cause else 0
-    if max(saving, idle) < _LONG_WAIT * steady.step:
+    if max(saving, idle) < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, saving)
     share = times.idle.mean() / steady.step
@@ -144,7 +143,7 @@ def _why_uneven(steady: SteadyState, work: pd.Series, stage: int) -> tuple[str, 
 
 def _stage_links(steady: SteadyState, times: StageTimes) -> Finding | None:
     """It looks like a bubble, but the stages are waiting for the network."""
-    if times.on_links < _LONG_WAIT * steady.step:
+    if times.on_links < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, times.on_links)
     if times.summing_tied > times.on_links / 2:
@@ -162,7 +161,7 @@ def _tensor_parallel(steady: SteadyState, times: StageTimes) -> Finding | None:
     """The next product needs each of these collectives, so none can be hidden."""
     waits = times.waits["tensor"]
     saving = times.saving_from(times.loads - waits)
-    if saving < _LONG_WAIT * steady.step:
+    if saving < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, saving)
     settings = steady.record.info.settings
@@ -195,7 +194,7 @@ def _sharding(steady: SteadyState, times: StageTimes) -> Finding | None:
     """Gathering a layer, or summing its gradients, takes longer than its neighbour takes to compute."""
     waits = times.waits[["allgather", "reduce_scatter"]]
     saving = times.saving_from(times.loads - waits.sum(axis=1))
-    if saving < _LONG_WAIT * steady.step:
+    if saving < LONG_WAIT * steady.step:
         return None
     speedup = gain(steady.step, saving)
     gathering, reducing = waits["allgather"][times.busiest], waits["reduce_scatter"][times.busiest]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 _MOST_GAIN = 1000  # so that a saving of the whole step does not divide by zero
 
+LONG_WAIT = 0.15  # of a step; a shorter wait is not a bottleneck
+
 
 @dataclass
 class Finding:

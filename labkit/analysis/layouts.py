@@ -1,39 +1,13 @@
-"""How a run's model was cut among its workers, and what each stage of its pipeline was given."""
+"""What each stage of a transformer's pipeline was given."""
 
 import math
 from typing import Any, NamedTuple
 
-from labkit.config.layout import Layout
 from labkit.record.record import RunInfo
 
-_SHARDED_STORES = ("zero2", "fsdp")
 _LIKE_AN_UPDATE = ("update", "copy", "checkpoint", "snapshot")  # phases whose time goes with the weights
 _LIKE_A_PASS = ("forward", "backward", "validate")
 _MEASURED_ENDS = 3  # on real hardware, an embedding or a softmax can take this many times what its FLOPs say
-
-
-def layout_of(info: RunInfo, workers: int) -> Layout:
-    """Of a script or another program, labkit does not know the layout, so each worker counts as a replica."""
-    if info.source or info.is_script or not workers:
-        return Layout(pipeline=1, data=workers, tensor=1)
-    return Layout.of(info.settings, workers)
-
-
-def is_cut(info: RunInfo) -> bool:
-    """Whether each worker has only a part of the model, or of its gradients."""
-    if info.source or info.is_script:
-        return False
-    return layout_of(info, 1).replica_size > 1 or info.settings.get("kvstore") in _SHARDED_STORES
-
-
-def place_in_words(layout: Layout, rank: int) -> str:
-    """Only the axes along which there is more than one worker.
-
-    >>> place_in_words(Layout(pipeline=2, data=2, tensor=2), 5), place_in_words(Layout(4, 1, 1), 3)
-    ('stage 1, replica 0, tensor 1', 'stage 3')
-    """
-    axes = zip(("stage", "replica", "tensor"), layout.position(rank), layout, strict=True)
-    return ", ".join(f"{name} {place}" for name, place, length in axes if length > 1)
 
 
 class _Size(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.layouts import is_cut, layout_of
 from labkit.analysis.summary import judged_hosts, steady_rows
+from labkit.config.layout import Layout
 from labkit.record.events import Columns
 from labkit.record.keys import STAGE
 from labkit.record.record import Record
@@ -40,8 +40,8 @@ class SteadyState:
         info = record.info
         self.record = record
         self.hosts = judged_hosts(record)  # role -> each rank's host
-        self.layout = layout_of(info, len(self.hosts.get("worker", ())))
-        self.is_cut = is_cut(info)
+        self.layout = Layout.of_run(info, len(self.hosts.get("worker", ())))
+        self.is_cut = info.is_cut
         self.asynchronous = info.waits_for_others == "never"
         self.in_step = info.waits_for_others == "each step"
         # Another program's record may be of one rank among many, so only labkit's own can be alone.

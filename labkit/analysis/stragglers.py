@@ -13,7 +13,7 @@ import pandas as pd
 from labkit.analysis import evidence
 from labkit.analysis.finding import Finding, about, gain
 from labkit.analysis.intervals import Intervals
-from labkit.analysis.layouts import TransformerStages, place_in_words
+from labkit.analysis.layouts import TransformerStages
 from labkit.analysis.stages import StageTimes
 from labkit.analysis.steady import NO_TIME, SteadyState, largest
 from labkit.analysis.summary import duration
@@ -81,7 +81,7 @@ def _in_stage(steady: SteadyState, work: pd.DataFrame, stage: int) -> Finding | 
     usual_time = max(its_time - lost[phase], 0)
     arrivals = evidence.arrivals(steady)
     is_last = f"is last in {arrivals['last'][rank]:.0%} of steps" if len(arrivals) else "is the slowest"
-    place = f" ({place_in_words(steady.layout, rank)})" if steady.layout.replica_size > 1 else ""
+    place = f" ({steady.layout.in_words(rank)})" if steady.layout.replica_size > 1 else ""
     elsewhere = "elsewhere in its stage" if len(steady.stages) > 1 else "elsewhere"
     if len(ranks) == 1:
         is_last, elsewhere = "is slower than its layers explain", "at most, going by the other stages"

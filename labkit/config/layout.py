@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         pipeline, tensor = settings.get("pipeline_parallel", 1), settings.get("tensor_parallel", 1)
         return cls(pipeline, (workers or settings["workers"]) // (pipeline * tensor), tensor)
 
+    @classmethod
+    def of_run(cls, info: Any, workers: int) -> "Layout":
+        """From a `RunInfo`. Unless its model is known to be cut, each worker counts as a replica."""
+        return cls.of(info.settings, workers) if info.is_cut and workers else cls(1, workers, 1)
+
     @property
     def replica_size(self) -> int:
         return self.pipeline * self.tensor
@@ -48,6 +53,15 @@ class Layout(NamedTuple):
         """
         here = self.position(rank)
         return [self.rank(here._replace(**{axis: place})) for place in range(getattr(self, axis))]
+
+    def in_words(self, rank: int) -> str:
+        """Only the axes along which there is more than one worker.
+
+        >>> Layout(pipeline=2, data=2, tensor=2).in_words(5), Layout(4, 1, 1).in_words(3)
+        ('stage 1, replica 0, tensor 1', 'stage 3')
+        """
+        axes = zip(("stage", "replica", "tensor"), self.position(rank), self, strict=True)
+        return ", ".join(f"{name} {place}" for name, place, length in axes if length > 1)
 
     def reports_for_replica(self, rank: int) -> bool:
         """One worker of each replica records its samples and its loss, so that they count once."""

@@ -9,6 +9,8 @@ from labkit.config.limits import MOST_LAYERS, check_size
 from labkit.config.validated import Count, Validated
 from labkit.errors import ConfigError
 
+BYTE_VALUES = 256  # the vocabulary of text
+
 
 def _even_head_size(given: dict[str, Any]) -> int:
     hidden, heads = given["hidden"], given["heads"]

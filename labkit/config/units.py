@@ -20,10 +20,7 @@ def bytes_per_second(text: object) -> float:
     >>> bytes_per_second("20 Gbit/s"), bytes_per_second("1 KiB/s")
     (2500000000.0, 1024.0)
     """
-    match = _BANDWIDTH.fullmatch(text) if isinstance(text, str) else None
-    if not match or not 0 < float(match[1]) < math.inf:
-        raise ValueError('it should be above 0 and have its unit, such as "20 Gbit/s" or "2.5 GB/s"')
-    number, prefix, unit = match.groups("")
+    number, prefix, unit = _parts_of(text, _BANDWIDTH, examples='"20 Gbit/s" or "2.5 GB/s"')
     per_byte = 1 if unit.startswith(("B", "byte")) else 8
     return float(number) * _factor(prefix) / per_byte
 
@@ -33,11 +30,15 @@ def size_in_bytes(text: object) -> float:
     >>> size_in_bytes("96 GB"), size_in_bytes("1 KiB")
     (96000000000.0, 1024.0)
     """
-    match = _SIZE.fullmatch(text) if isinstance(text, str) else None
-    if not match or not 0 < float(match[1]) < math.inf:
-        raise ValueError('it should be above 0 and have its unit, such as "96 GB" or "80 GiB"')
-    number, prefix = match.groups("")
+    number, prefix = _parts_of(text, _SIZE, examples='"96 GB" or "80 GiB"')
     return float(number) * _factor(prefix)
+
+
+def _parts_of(text: object, pattern: re.Pattern[str], examples: str) -> tuple[str, ...]:
+    match = pattern.fullmatch(text) if isinstance(text, str) else None
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise ValueError(f"it should be above 0 and have its unit, such as {examples}")
+    return match.groups("")
 
 
 def _factor(prefix: str) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.config.transformers import BYTE_VALUES
 from labkit.data.dataset import Dataset, hold_out
 from labkit.data.split import Split
 from labkit.device import Array
@@ -15,7 +16,6 @@ NAME = "arithmetic"
 _LIMIT = 100
 _HELD_OUT = 0.1
 _LONGEST_LINE = len("99+99=198\n")
-_BYTES = 256
 
 
 @dataclass
@@ -56,13 +56,13 @@ def arithmetic(validation: Any, seq_len: int, vocab: int | None) -> Dataset:
     """No sum that is held out is anywhere in the training set."""
     if not (validation is None or isinstance(validation, Real)):
         raise ConfigError(f"With dataset='{NAME}', validation is the share of the sums to hold out.")
-    if seq_len < _LONGEST_LINE - 1 or (vocab or _BYTES) < _BYTES:
+    if seq_len < _LONGEST_LINE - 1 or (vocab or BYTE_VALUES) < BYTE_VALUES:
         raise ConfigError(
             f"dataset='{NAME}' needs a model with seq_len={_LONGEST_LINE - 1} or more, and a vocab of "
-            f"at least {_BYTES}. Change those, or give another dataset."
+            f"at least {BYTE_VALUES}. Change those, or give another dataset."
         )
     lines = [f"{a}+{b}={a + b}\n".encode() for a in range(_LIMIT) for b in range(_LIMIT)]
     kept, held = hold_out(len(lines), _HELD_OUT if validation is None else float(validation))
     train = Sums.of([lines[row] for row in kept], seq_len, marks_answers=False)
     held_out = Sums.of([lines[row] for row in held], seq_len, marks_answers=True) if len(held) else None
-    return Dataset(train, held_out, classes=[], vocab=vocab or _BYTES, is_text=True)
+    return Dataset(train, held_out, classes=[], vocab=vocab or BYTE_VALUES, is_text=True)

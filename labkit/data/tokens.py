@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.config.transformers import BYTE_VALUES
 from labkit.data.dataset import Dataset
 from labkit.data.split import Split
 from labkit.data.token_arrays import HeldTokens, TokenArray
@@ -14,7 +15,6 @@ from labkit.data.token_sources import Corpus, read_corpus
 from labkit.device import Array
 from labkit.errors import ConfigError, DataError
 
-BYTE_VALUES = 256  # the vocabulary of text
 _HELD_OUT = 0.1  # of a set with no validation part of its own
 _MOST_HELD_OUT = 500_000  # tokens; more would slow validation and hardly change its result
 

@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from labkit.device import Allocator, Array, Shape, bytes_in, square_norm
 from labkit.nn.block import Block
-from labkit.nn.model import Blueprint, Hook, LayerInfo, Model, Pass
+from labkit.nn.model import Blueprint, Hook, LayerInfo, Model, Pass, parameter_places
 from labkit.nn.parameters import Parameters, WholeParameters
 from labkit.nn.precision import stored_as, wide
 from labkit.nn.score import Score
@@ -165,8 +164,7 @@ class BlockModel(Model):
 
     def initialize(self, all_blocks: Sequence[Block], seed: int) -> None:
         """Every worker draws the whole model's values, a tensor at a time, and keeps its own part of them."""
-        sizes = {name: math.prod(shape) for layer in self.layers for name, shape in layer.tensors.items()}
-        starts = dict(zip(sizes, accumulate([0, *sizes.values()]), strict=False))
+        starts = {name: place.start for name, _, place in parameter_places(self.layers)}
         rng = np.random.default_rng(seed)
         for block in all_blocks:
             for name, values in block.initial_weights(rng, self.example):

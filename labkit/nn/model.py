@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -78,14 +78,23 @@ class Pass:
         return self.batch is not None or not self.samples
 
 
+def places_of(shapes: Iterable[tuple[str, Shape]]) -> Iterator[tuple[str, Shape, slice]]:
+    """Each tensor's name and shape, and where it lies in an array that holds all of them in order."""
+    start = 0
+    for name, shape in shapes:
+        stop = start + math.prod(shape)
+        yield name, shape, slice(start, stop)
+        start = stop
+
+
+def parameter_places(layers: Sequence[LayerInfo]) -> Iterator[tuple[str, Shape, slice]]:
+    return places_of(tensor for layer in layers for tensor in layer.tensors.items())
+
+
 def parameter_views(layers: Sequence[LayerInfo], flat: Array) -> Iterator[tuple[str, Array]]:
     """Each parameter's name, and its part of an array that holds all of them in order."""
-    start = 0
-    for layer in layers:
-        for name, shape in layer.tensors.items():
-            stop = start + math.prod(shape)
-            yield name, flat[start:stop].reshape(shape)
-            start = stop
+    for name, shape, place in parameter_places(layers):
+        yield name, flat[place].reshape(shape)
 
 
 class Model(ABC):

@@ -135,7 +135,6 @@ class SoftmaxLoss(Block):
         return loss, dscores
 
     def backward(self, weights: Weights, dscores: Array, scale: float) -> Array:
-
         return narrow(dscores * scale, weights.dtype)
 
 

@@ -1,13 +1,10 @@
 """What the workers of one replica must work out together, before each updates its own part of the model."""
 
-import math
-from itertools import accumulate
-
 import numpy as np
 
 from labkit.comm.comm import about
 from labkit.device import Array, square_norm
-from labkit.nn.model import Model
+from labkit.nn.model import Model, parameter_places
 from labkit.parallel.mesh import Mesh
 from labkit.parallel.waiting import wait_for
 from labkit.record.keys import STAGE
@@ -23,11 +20,9 @@ class ReplicaGradients:
 
         # Some tensors are on several of the replica's workers. Each is to count only on the first.
         copy = model.layers[model.tied].tensors if model.tied is not None and stages.rank > 0 else {}
-        sizes = {name: math.prod(shape) for layer in model.layers for name, shape in layer.tensors.items()}
-        starts = accumulate([0, *sizes.values()])
         self._counted = [
-            slice(start, start + size)
-            for (name, size), start in zip(sizes.items(), starts, strict=False)
+            place
+            for name, _, place in parameter_places(model.layers)
             if name not in copy and (mesh.position.tensor == 0 or name in model.cuts)
         ]
 

@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from labkit.plots.figure import RunFigure
-from labkit.plots.rows import timeline_layout
 from labkit.plots.window import Window
 from labkit.record.record import Record
 
@@ -61,8 +60,7 @@ class LiveFigure(RunFigure):
 
     def _shows_memory(self, record: Record) -> bool:
         """It costs time in every frame, and says little unless the model is cut."""
-        is_sharded = record.info.settings.get("kvstore") in ("zero2", "fsdp")
-        return (is_sharded or timeline_layout(record).replica_size > 1) and super()._shows_memory(record)
+        return record.info.is_cut and super()._shows_memory(record)
 
     def _fit_time(self, clock: str) -> None:
         super()._fit_time(clock)

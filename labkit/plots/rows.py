@@ -9,10 +9,7 @@ from labkit.record.record import Record
 def timeline_layout(record: Record) -> Layout:
     """Of the latest group of workers. labkit does not know the layout of a script, or of another program."""
     info = record.info
-    workers = len(info.hosts.get("worker", ()))
-    if info.source or info.is_script or not workers:
-        return Layout(pipeline=1, data=workers, tensor=1)
-    layout = Layout.of(info.settings, workers)
+    layout = Layout.of_run(info, len(info.hosts.get("worker", ())))
     if info.regroups and layout.replica_size > 1:  # the group may have shrunk
         steps = record.columns("steps")
         latest = steps["rank"][steps["start"] > record.last_regroup]
@@ -29,8 +26,7 @@ def worker_label(layout: Layout, rank: int) -> str:
     """
     if layout.replica_size == 1 or rank >= math.prod(layout):
         return f"worker {rank}"
-    axes = zip(("stage", "replica", "tensor"), layout.position(rank), layout, strict=True)
-    return ", ".join(f"{name} {place}" for name, place, length in axes if length > 1)
+    return layout.in_words(rank)
 
 
 def group_sizes(layout: Layout) -> list[int]:

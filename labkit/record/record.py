@@ -72,6 +72,14 @@ class RunInfo:
         return "script" in self.settings
 
     @property
+    def is_cut(self) -> bool:
+        """Whether each worker has only a part of the model, or of its gradients, as far as is known."""
+        if self.source or self.is_script:
+            return False
+        replica_size = self.settings.get("pipeline_parallel", 1) * self.settings.get("tensor_parallel", 1)
+        return replica_size > 1 or self.settings.get("kvstore") in ("zero2", "fsdp")
+
+    @property
     def failures(self) -> list[Regroup]:
         """The regroups that were no change of size."""
         return [regroup for regroup in self.regroups if regroup.cause]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from labkit.config.limits import check_size
+from labkit.config.transformers import BYTE_VALUES
 from labkit.config.validated import Index, NonNegative, Validated
-from labkit.data.tokens import BYTE_VALUES
 from labkit.device import Array
 from labkit.errors import ConfigError
 from labkit.nn.transformer.blueprint import Transformer

@@ -13,7 +13,7 @@ import numpy as np
 
 from labkit.device import Array
 from labkit.kvstore.traits import Traits
-from labkit.nn.model import Cut, LayerInfo
+from labkit.nn.model import Cut, LayerInfo, places_of
 from labkit.record.checkpoint import ANYONE, Checkpoint, Part, Piece
 from labkit.training.progress import Place
 
@@ -103,11 +103,9 @@ class _Part:
         self.flat = np.zeros(sum(math.prod(shape) for _, shape, _ in tensors), dtype)
 
     def tensors(self) -> Iterator[tuple[str, Array, Any]]:
-        start = 0
-        for name, shape, cut in self._tensors:
-            stop = start + math.prod(shape)
-            yield name, self.flat[start:stop].reshape(shape), cut
-            start = stop
+        cuts = {name: cut for name, _, cut in self._tensors}
+        for name, shape, place in places_of((name, shape) for name, shape, _ in self._tensors):
+            yield name, self.flat[place].reshape(shape), cuts[name]
 
 
 def _reached_by_shard(shards: list[Piece], starts: Sequence[Place]) -> dict[str, list[list[int]]]:

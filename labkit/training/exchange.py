@@ -11,6 +11,7 @@ from labkit.kvstore.store import Outcome
 from labkit.nn.model import NO_GRADIENT, Model
 from labkit.parallel.gradients import ReplicaGradients
 from labkit.parallel.mesh import Mesh
+from labkit.parallel.waiting import wait_for
 from labkit.training.buckets import Bucket
 from labkit.training.divergence import diverged, is_finite
 from labkit.training.progress import Step
@@ -113,14 +114,8 @@ class GradientExchange:
 
     def wait_for(self, bucket: Bucket) -> None:
         handle = self._travelling.pop(bucket.key, None)
-        if handle is None:
-            return
-        if handle.done:
-            outcome = handle.wait()
-        else:
-            with self._comm.work("wait", key=bucket.key):
-                outcome = handle.wait()
-        self._outcome.include(outcome)
+        if handle is not None:
+            self._outcome.include(wait_for(self._comm, handle, bucket.key))
 
     def complete_if_back(self) -> None:
         """Without `priority`, all buckets are back by the end of their step."""

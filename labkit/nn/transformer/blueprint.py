@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from labkit.config.transformers import Architecture
+from labkit.config.transformers import BYTE_VALUES, Architecture
 from labkit.device import Shape
 from labkit.nn.block import Block
 from labkit.nn.block_model import BlockBlueprint, BlockOptions
@@ -10,8 +10,6 @@ from labkit.nn.transformer import arithmetic, sizes, vocabulary
 from labkit.nn.transformer.ends import Embedding, Head
 from labkit.nn.transformer.layer import TransformerLayer
 from labkit.nn.transformer.part import Setup
-
-BYTES = 256  # the vocabulary of a text
 
 
 class Transformer(BlockBlueprint):
@@ -55,7 +53,7 @@ class Transformer(BlockBlueprint):
         return Transformer(self.architecture, False, self._samples_per_second)
 
     def blocks(self, shape: Shape, classes: int, options: BlockOptions) -> list[Block]:
-        model = self.architecture if self.architecture.vocab else self.with_vocab(BYTES).architecture
+        model = self.architecture if self.architecture.vocab else self.with_vocab(BYTE_VALUES).architecture
         seconds_a_flop = None
         if self._samples_per_second:
             seconds_a_flop = 1 / (self._samples_per_second * flops_a_token(model) * model.seq_len)
@@ -89,5 +87,5 @@ def flops_a_token(model: Architecture) -> float:
     """Forward and backward, with nothing recomputed. Chowdhery et al., "PaLM" (2022), appendix B."""
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     in_a_layer = model.hidden * (2 * queries + 2 * keys + (3 if model.gated else 2) * model.ffn)
-    matrices = model.layers * in_a_layer + model.hidden * (model.vocab or BYTES)
+    matrices = model.layers * in_a_layer + model.hidden * (model.vocab or BYTE_VALUES)
     return 6 * matrices + 12 * model.layers * queries * model.seq_len
