@@ -6,15 +6,25 @@ from typing import Any
 
 
 class ConfigError(ValueError):
-    """A setting is wrong. The message names it and the fix; nothing was started."""
+    """A setting is wrong, so nothing was started. It is a kind of `ValueError`.
+
+    The message names the setting, and says how to mend it.
+    """
 
 
 class DataError(ValueError):
-    """A dataset or a saved run cannot be read. The message names the file and the place."""
+    """A dataset, a saved run, a trace or a log cannot be read. It is a kind of `ValueError`.
+
+    The message names the file, and the place in it.
+    """
 
 
 class RunError(RuntimeError):
-    """A run failed. The message gives the first cause in one sentence, and then its traceback, if any."""
+    """A run has failed. The message gives the first cause, and then its traceback, if it has one.
+
+    `summary` is that cause in one sentence, and `traceback` is the rest. `role` and `rank` say which worker
+    or server failed. `run` is the `Run`, with all that was recorded before the failure.
+    """
 
     run: Any = None  # the `Run`, with all that was recorded before it failed
 
@@ -33,7 +43,12 @@ class RunError(RuntimeError):
 
 
 class OutOfMemory(RunError):
-    """A worker's part of the job is more than its virtual GPU holds. Nothing was started."""
+    """A worker's part of the job does not fit on its virtual GPU. It is a kind of `RunError`.
+
+    Nothing was started, so it has no `run`. `needed` has the bytes of each kind that the fullest worker
+    needs, and `capacity` is what its GPU holds. `fits_with` has settings with which the job would fit, if
+    labkit found any. docs/transformers.md#memory says what is counted.
+    """
 
     needed: dict[str, int]  # bytes by kind, at the peak of the fullest worker
     capacity: float

@@ -30,7 +30,7 @@ _Step = Annotated[float, Field(ge=1)]  # not only whole ones, so that 0.8 * tota
 
 @dataclass(frozen=True)
 class MultiFactorScheduler:
-    """Multiply the rate by `factor` each time the number of updates passes one of `steps`.
+    """Multiply the learning rate by `factor` each time the number of updates passes one of `steps`.
 
     >>> schedule = MultiFactorScheduler(steps=[2, 3], factor=0.5)
     >>> [schedule(update) for update in (1, 2, 3, 4)]
@@ -230,7 +230,11 @@ class DCASGD(SGD):
 
 
 def create(name: str, **arguments: Any) -> Optimizer:
-    """Make an optimizer by name, for `KVStore.set_optimizer`."""
+    """Make an optimizer by name, for `KVStore.set_optimizer`.
+
+    `name` is `"sgd"`, `"nag"`, `"adam"`, `"adamw"` or `"dcasgd"`. The `arguments` have MXNet's names, which
+    docs/kvstore.md#optimizers lists.
+    """
     check_choice("optimizer", name, OPTIMIZERS)
     owner = f"The optimizer {name!r}"
     if "lr" in arguments:  # as `labkit.train` calls it

@@ -14,16 +14,64 @@ _UNITS = {"": 1, "K": 1024, "M": 1024**2, "G": 1024**3}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("collective", nargs="?", default="allreduce", help="or reduce_scatter, allgather, broadcast, reduce")
-    add("--workers", type=int, default=2, metavar="N")
-    add("-b", "--min-bytes", type=_bytes, default="1K", metavar="SIZE", help="such as 8, 4K or 1M (1K)")
-    add("-e", "--max-bytes", type=_bytes, default="64M", metavar="SIZE", help="(64M)")
-    add("-f", "--factor", type=int, default=4, metavar="N", help="from one size to the next (4)")
-    add("--algorithm", default="auto", metavar="NAMES", help="for allreduce, such as auto,ring,tree")
-    add("--transport", default="auto", metavar="NAME")
-    add("--device", default="auto", metavar="NAME")
+    add(
+        "collective",
+        nargs="?",
+        default="allreduce",
+        help="what to time: allreduce (the default), reduce_scatter, allgather, broadcast or reduce",
+    )
+    add("--workers", type=int, default=2, metavar="N", help="how many workers take part (default: 2)")
+    add(
+        "-b",
+        "--min-bytes",
+        type=_bytes,
+        default="1K",
+        metavar="SIZE",
+        help="the size of the smallest array, such as 8, 4K or 1M (default: 1K)",
+    )
+    add(
+        "-e",
+        "--max-bytes",
+        type=_bytes,
+        default="64M",
+        metavar="SIZE",
+        help="the size of the largest array (default: 64M)",
+    )
+    add(
+        "-f",
+        "--factor",
+        type=int,
+        default=4,
+        metavar="N",
+        help="how many times larger each array is than the one before (default: 4)",
+    )
+    add(
+        "--algorithm",
+        default="auto",
+        metavar="NAMES",
+        help="the allreduce algorithms to compare, such as auto,ring,tree (default: auto)",
+    )
+    add(
+        "--transport",
+        default="auto",
+        metavar="NAME",
+        help="what carries the bytes: auto (the default), shm, tcp, nccl or mpi",
+    )
+    add(
+        "--device",
+        default="auto",
+        metavar="NAME",
+        help="where the arrays are: auto (the default), cpu or gpu",
+    )
     add_plot_flag(parser)
-    add("--virtual", type=pairs, nargs="?", const={}, metavar="SPEC", help="such as network=10gbe")
+    add(
+        "--virtual",
+        type=pairs,
+        nargs="?",
+        const={},
+        metavar="SPEC",
+        help="compute the times on a virtual cluster with these arguments, such as network=10gbe",
+    )
     clusters.add_arguments(parser)
 
 

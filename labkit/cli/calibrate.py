@@ -9,9 +9,25 @@ from labkit.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", nargs="?", type=Path, help="what all_reduce_perf printed; with none, a cluster is measured")
-    add("--workers", type=int, default=2, metavar="N", help="for a launcher to start (2)")
-    add("--transport", default="auto", metavar="NAME")
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        help="a file with the output of nccl-tests' all_reduce_perf. Without one, labkit measures a cluster",
+    )
+    add(
+        "--workers",
+        type=int,
+        default=2,
+        metavar="N",
+        help="how many Dask workers --launcher is to start (default: 2)",
+    )
+    add(
+        "--transport",
+        default="auto",
+        metavar="NAME",
+        help="what carries the messages that are timed, such as shm or tcp (default: auto)",
+    )
     clusters.add_arguments(parser)
 
 

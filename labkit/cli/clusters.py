@@ -21,10 +21,27 @@ _MPI_OTHERS = 2  # the scheduler and the client
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a real cluster", "Without these, one is started on this machine.")
-    group.add_argument("--cluster", metavar="ADDRESS", help="of a Dask scheduler that is running")
-    group.add_argument("--launcher", choices=["local", *_EXTRAS], default="local", help="how to start one")
-    group.add_argument("-H", "--hostfile", type=Path, metavar="FILE", help="for ssh: a host on each line")
-    group.add_argument("--interface", metavar="NAME", help="the network for a launched cluster, such as ib0")
+    group.add_argument(
+        "--cluster", metavar="ADDRESS", help="the address of a Dask scheduler that is already running"
+    )
+    group.add_argument(
+        "--launcher",
+        choices=["local", *_EXTRAS],
+        default="local",
+        help="how to start a cluster for this command (default: local)",
+    )
+    group.add_argument(
+        "-H",
+        "--hostfile",
+        type=Path,
+        metavar="FILE",
+        help="a file with one host on each line, for the ssh launcher",
+    )
+    group.add_argument(
+        "--interface",
+        metavar="NAME",
+        help="the network interface that a launched cluster is to use, such as ib0",
+    )
 
 
 def read_hosts(path: Path) -> list[str]:

@@ -4,8 +4,14 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a saved run, or PyTorch traces, MXNet profiles or a training log")
-    parser.add_argument("--fixes", action="store_true", help="also rank fixes, on the virtual cluster")
+    parser.add_argument(
+        "path", help="the folder of a saved run, or PyTorch traces, MXNet profiles or a training log"
+    )
+    parser.add_argument(
+        "--fixes",
+        action="store_true",
+        help="also predict what each usual remedy would gain, on the virtual cluster",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -36,10 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "as in MXNet's examples", "With -n or --gpus, --batch-size is per machine and not per worker."
     )
     parser.set_defaults(visible_gpus=None)
-    group.add_argument("-n", "--num-workers", dest="machines", type=int, help="machines")
-    group.add_argument("--gpus", help="each machine's GPUs, such as 0,1,2,3; each gets a worker")
-    group.add_argument("--num-layers", type=int, help="completes the model's name: vgg and 16 make vgg16")
-    group.add_argument("--gc-threshold", type=float, help="of 2bit compression")
+    group.add_argument("-n", "--num-workers", dest="machines", type=int, help="how many machines there are")
+    group.add_argument(
+        "--gpus", help="the GPUs to use on each machine, such as 0,1,2,3. Each gets one worker"
+    )
+    group.add_argument(
+        "--num-layers",
+        type=int,
+        help="a number that completes the model's name, so that vgg and 16 make vgg16",
+    )
+    group.add_argument("--gc-threshold", type=float, help="the threshold of 2bit compression")
 
 
 def translate(arguments: argparse.Namespace, settings: dict[str, Any]) -> int | None:

@@ -9,7 +9,9 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_plot_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as PNG, SVG or PDF")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="also draw the result in this PNG, SVG or PDF file"
+    )
 
 
 def check_plot_file(path: Path | None) -> None:

@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a saved run, or anything else that `labkit diagnose` reads")
-    parser.add_argument("-o", "--output", type=Path, help="the page; by default NAME.html in this folder")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the file to write (default: the run's name with .html, in this folder)",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -16,33 +16,78 @@ _SETTINGS = ("module", "backend", "algorithm", "transport", "timeout", "restarts
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     theirs = parser.add_argument_group("as in torchrun")
-    theirs.add_argument(*_spellings("nproc-per-node"), default="1", metavar="N", help="or cpu, gpu or auto")
-    theirs.add_argument("--nnodes", default="1", metavar="N", help="there are N times as many workers")
-    theirs.add_argument(*_spellings("max-restarts"), "--restarts", dest="restarts", type=int, metavar="N")
-    theirs.add_argument(*_spellings("master-port"), type=int, metavar="PORT", help="(default: a free one)")
-    theirs.add_argument(*_spellings("rdzv-id"), metavar="TEXT", help="for TORCHELASTIC_RUN_ID")
-    theirs.add_argument("-m", "--module", action="store_true", help="the script is a module's name")
+    theirs.add_argument(
+        *_spellings("nproc-per-node"),
+        default="1",
+        metavar="N",
+        help="how many workers each machine has (default: 1). "
+        "With cpu, gpu or auto, labkit counts this machine's cores or GPUs",
+    )
+    theirs.add_argument(
+        "--nnodes",
+        default="1",
+        metavar="N",
+        help="how many machines there are, which multiplies the number of workers (default: 1)",
+    )
+    theirs.add_argument(
+        *_spellings("max-restarts"),
+        "--restarts",
+        dest="restarts",
+        type=int,
+        metavar="N",
+        help="how often all ranks may start again after a failure (default: 0)",
+    )
+    theirs.add_argument(
+        *_spellings("master-port"),
+        type=int,
+        metavar="PORT",
+        help="the port on which the ranks meet (default: a free one)",
+    )
+    theirs.add_argument(
+        *_spellings("rdzv-id"),
+        metavar="TEXT",
+        help="the value of the script's environment variable TORCHELASTIC_RUN_ID",
+    )
+    theirs.add_argument(
+        "-m",
+        "--module",
+        action="store_true",
+        help="take the script's name as that of a module, and not of a file",
+    )
     theirs.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
     theirs.add_argument(*_spellings("node-rank"), type=int, default=0, help=argparse.SUPPRESS)
     for name in _NOT_NEEDED:
         theirs.add_argument(*_spellings(name), help=argparse.SUPPRESS)
 
-    parser.add_argument("--backend", choices=["labkit"], help="run the script's collectives over labkit's")
-    parser.add_argument("--algorithm", metavar="TEXT", help="of that backend's allreduce, such as ring")
-    parser.add_argument("--transport", metavar="TEXT", help="of that backend: auto, shm or tcp")
-    parser.add_argument("--timeout", type=float, metavar="X", help="seconds that a rank may wait (1800)")
-    parser.add_argument("--name", metavar="TEXT", help="of the run and its folder")
+    parser.add_argument(
+        "--backend",
+        choices=["labkit"],
+        help="have labkit carry the script's tensors, in place of the backend that the script names",
+    )
+    parser.add_argument(
+        "--algorithm", metavar="TEXT", help="the allreduce algorithm of labkit's backend, such as ring"
+    )
+    parser.add_argument(
+        "--transport", metavar="TEXT", help="what carries the bytes in labkit's backend: auto, shm or tcp"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="X",
+        help="how many seconds a rank may wait for another (default: 1800)",
+    )
+    parser.add_argument("--name", metavar="TEXT", help="the name of the run, and of its folder")
     parser.add_argument(
         "--straggler",
         dest="stragglers",
         type=pairs,
         action="append",
         metavar="SPEC",
-        help="such as rank=0,phase=data,delay=0.02",
+        help="slow a rank on purpose, as in rank=0,phase=data,delay=0.02. You may repeat this flag",
     )
     clusters.add_arguments(parser)
-    parser.add_argument("script")
-    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own")
+    parser.add_argument("script", help="the Python file to run")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the arguments to hand to the script")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -19,9 +19,18 @@ from labkit.kvstore.registry import STORES, traits_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
     parser.add_argument(
-        *flags.spellings("log_every"), type=int, default=20, metavar="N", help="steps a log line (20)"
+        *flags.spellings("log_every"),
+        type=int,
+        default=20,
+        metavar="N",
+        help="where there is no progress bar, print a line after every so many steps (default: 20)",
     )
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="also write the timeline, for Perfetto")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="also write the timeline to this file, which Perfetto can open",
+    )
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +39,23 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     model = sections[ModelSettings.title]
     where = sections[Deployment.title]
     model.add_argument(
-        "--profile", action="store_true", help="time the model's sizes, with no real gradients"
+        "--profile",
+        action="store_true",
+        help="use only the model's sizes, with no real gradients. A name such as llama3-8b implies this",
     )
-    model.add_argument("--samples-per-second", type=float, metavar="X", help="of one worker, with --profile")
-    model.add_argument("--seq-len", type=int, metavar="N", help="of a transformer's --profile")
+    model.add_argument(
+        "--samples-per-second", type=float, metavar="X", help="the speed of one worker alone, for --profile"
+    )
+    model.add_argument(
+        "--seq-len", type=int, metavar="N", help="the tokens in a sample, for the --profile of a transformer"
+    )
     where.add_argument(
         "--straggler",
         "--stragglers",
         type=pairs,
         action="append",
         metavar="SPEC",
-        help="such as rank=0,phase=data,delay=0.02",
+        help="slow a rank on purpose, as in rank=0,phase=data,delay=0.02. You may repeat this flag",
     )
     sections[FailureSettings.title].add_argument(
         "--fault",
@@ -48,7 +63,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         type=pairs,
         action="append",
         metavar="SPEC",
-        help="such as rank=1,step=20,kind=kill",
+        help="cause a failure on purpose, as in rank=1,step=20,kind=kill. You may repeat this flag",
     )
     where.add_argument(
         "--virtual",
@@ -56,7 +71,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const={},
         metavar="SPEC",
-        help="such as network=10gbe,gpu=v100",
+        help="run on a virtual cluster. Give its arguments as in network=10gbe,gpu=v100, or as JSON",
     )
     clusters.add_arguments(parser)
     mxnet.add_arguments(parser)

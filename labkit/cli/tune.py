@@ -10,7 +10,9 @@ from labkit.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_job_arguments(parser)
-    parser.add_argument("--table", type=Path, metavar="FILE", help="also write the whole table, as CSV")
+    parser.add_argument(
+        "--table", type=Path, metavar="FILE", help="also write every choice that ran to this CSV file"
+    )
     add_plot_flag(parser)
 
 

@@ -35,17 +35,27 @@ class Channel:
         self._endpoint = context.endpoint
         self._group = group
         self._collective = ""  # within a collective, the call that every rank must be making
+
         self.size = len(group.workers)
+        """How many workers there are in this group. Servers are not counted."""
+
         self.rank = group.rank_of(context.address)
+        """The caller's own number in this group. The workers' ranks go from 0 to `size` - 1."""
+
         self.servers = tuple(range(self.size, len(group.addresses)))
+        """The ranks of the parameter servers, which come after those of the workers."""
 
     @cached_property
     def hosts(self) -> tuple[int, ...]:
-        """The host of each worker, as a number."""
+        """A number for each worker's host, by rank. Workers with the same number share a machine."""
         return tuple(self._endpoint.hosts[address] for address in self._group.workers)
 
     def group(self, ranks: Iterable[int], tag: str = "") -> Self:
-        """These workers, numbered in this order, with messages of their own. It costs no communication."""
+        """Return a `Comm` for only these workers, who are numbered from 0 in this order.
+
+        Its messages never mix with those of another group. Two groups of the same workers need different
+        `tag`s. Only its members may make a group, and making one sends nothing.
+        """
         ranks = [operator.index(rank) for rank in ranks]
         subgroup = self._group.subgroup(ranks, tag)
         if self._context.address not in subgroup.addresses:
@@ -55,14 +65,20 @@ class Channel:
         return channel
 
     def empty(self, shape: int | Shape, dtype: DTypeLike = "float32") -> Array:
-        """An uninitialised array that the transport can move without an extra copy."""
+        """Return an uninitialised array that can be sent without an extra copy.
+
+        You can send ordinary arrays too.
+        """
         lengths = tuple(operator.index(length) for length in _as_shape(shape))
         if np.dtype(dtype).kind not in NUMERIC_KINDS or any(length < 0 for length in lengths):
             raise ValueError(f"empty takes a shape and a numeric dtype; got {shape} and {dtype}.")
         return self._endpoint.empty(lengths, dtype)
 
     def empty_like(self, x: Array, shape: int | Shape | None = None, dtype: DTypeLike | None = None) -> Array:
-        """Like `empty`, but wherever `x` is: on the host, on the GPU, or for a `Profile` nowhere."""
+        """Like `empty`, but the array takes its place, and by default its shape and dtype, from `x`.
+
+        So it is on the GPU if `x` is. If `x` belongs to a `Profile`, it takes no memory at all.
+        """
         shape = x.shape if shape is None else _as_shape(shape)
         dtype = x.dtype if dtype is None else dtype
         if not has_values(x):
@@ -70,10 +86,12 @@ class Channel:
         return self._endpoint.empty(shape, dtype, host=not on_gpu(x))
 
     def isend(self, x: Array, to: int, meta: Any = None, priority: float = 0) -> Handle:
-        """Start sending `x`, which is lent: leave it unchanged until the handle completes.
+        """Start sending `x` to the rank `to` without copying it, and return a handle.
 
-        Messages to one rank arrive in order, except that a higher `priority` overtakes those not yet
-        on the wire. `meta` is a little plain data: numbers, strings, lists and dicts.
+        Leave `x` unchanged until the handle's `wait()` returns, which may be only once the receiver has read
+        it. Messages to one rank arrive in order, except that one with a higher `priority` overtakes those
+        that have not yet left. `meta` is a little plain data that goes along: numbers, strings, lists and
+        dicts.
         """
         check_array(x)
         header = msgpack.packb((self._collective, meta), default=_plain_number)
@@ -84,15 +102,25 @@ class Channel:
         return self._endpoint.post(contiguous.reshape(-1), address, self._group.space, header, priority)
 
     def send(self, x: Array, to: int, meta: Any = None, priority: float = 0) -> None:
-        """Send a copy of `x`. It never waits, and `x` may be overwritten at once."""
+        """Send a copy of `x` to the rank `to`. This never waits, and you may overwrite `x` at once.
+
+        `meta` and `priority` are as for `isend`.
+        """
         self.isend(self._copy_of(x), to, meta, priority)
 
     def probe(self, source: int | None = None) -> Message:
-        """Wait for the next message from `source`, or from anyone."""
+        """Wait for the next message from the rank `source`, or from anyone, and return it unread.
+
+        The message has the attributes `source`, `meta`, `size` and `dtype`. Its method `read(out, add=False)`
+        copies its values into `out`, or adds them there.
+        """
         return self._next_message(source, at_once=False)
 
     def recv(self, out: Array, source: int, add: bool = False) -> Any:
-        """Wait for the next message from `source`, copy or add it into `out`, and return its `meta`."""
+        """Wait for the next message from the rank `source`, copy it into `out`, and return its `meta`.
+
+        With `add=True`, its values are added to those in `out`.
+        """
         check_array(out)
         # Outside a collective, the wait for a payload that is still arriving would fall in no span.
         message = self._next_message(source, at_once=bool(self._collective))
@@ -100,28 +128,35 @@ class Channel:
         return message.meta
 
     def spawn(self, function: Callable[[], Any]) -> Handle:
-        """Run `function` beside the caller, after those that this group spawned earlier."""
+        """Run `function()` in the background, and return a handle.
+
+        The functions that one group spawns run one after another, in order.
+        """
         return self._context.lanes.spawn(self._group.space, self._for_lane(function))
 
     def work(
         self, phase: str, cost: Cost | float | None = None, *, nbytes: int = 0, key: str = "", peer: int = -1
     ) -> Work:
-        """A context manager that puts a span on the timeline. A number as `cost` is its least seconds."""
+        """Return a context manager that shows its block on the timeline, as a span named `phase`.
+
+        The span lasts at least `cost` seconds. On the virtual clock, that is the only way to make your own
+        computing take time. `nbytes`, `key` and `peer` are recorded with the span.
+        """
         if cost is not None and not isinstance(cost, Cost):
             cost = Cost(seconds=float(cost))
         return Work(self._context.timeline, str(phase), cost, int(nbytes), str(key), int(peer))
 
     def time(self) -> float:
-        """Seconds since the run began, measured or virtual; the same clock on every rank."""
+        """Return the seconds since the run began. All ranks share this clock, be it real or virtual."""
         return self._context.clock.time()
 
     def control(self) -> list[dict[str, Any]]:
-        """The changes that the user has asked for since the last call."""
+        """Return the changes that `Run.set` has asked for since the last call, for a training loop."""
         changes = self._context.changes
         return [changes.popleft() for _ in range(len(changes))]
 
     def log(self, name: str, value: float) -> None:
-        """Add a number to the run's `metrics` table."""
+        """Add a number to the table `run.metrics`, under this `name`."""
         self._context.log(str(name), float(value))
 
     def _for_lane(self, function: Callable[[], Any]) -> Callable[[], Any]:

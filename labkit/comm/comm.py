@@ -22,13 +22,20 @@ from labkit.errors import check_choice
 
 
 class Comm(Channel):
-    """What every rank is handed. All workers of a group must make the same collective calls, in order."""
+    """What each rank is handed, with which to reach the others.
+
+    The methods from `allreduce` on are collectives, which all workers of a group must call in the same order.
+    If two ranks disagree on the operation, the size or the dtype, they get an error that names both calls.
+    """
 
     _key = ""  # which array its collectives are for; see `about`
     _terms = ""
 
     def allreduce(self, x: Array, algorithm: str | Algorithm = "auto") -> None:
-        """Replace `x` with its sum over all ranks. `algorithm` is a name or a function of (comm, x)."""
+        """Replace `x` with the sum of every rank's `x`.
+
+        `algorithm` is a name from docs/algorithms.md#collectives, or your own function of `(comm, x)`.
+        """
         check_array(x)
         name, function = self._find_algorithm(algorithm, x)
         ring, is_auto = function is ring_allreduce or function is all_pairs_allreduce, algorithm == "auto"
@@ -38,7 +45,7 @@ class Comm(Channel):
             function(comm, flat)
 
     def broadcast(self, x: Array, root: int = 0) -> None:
-        """Replace `x` with the root's."""
+        """Replace `x` on every rank with the `x` of the rank `root`."""
         details = self._root_argument(root)
         with (
             collective(self, "broadcast", x, details, is_native=True) as comm,
@@ -47,14 +54,14 @@ class Comm(Channel):
             native.broadcast(comm, flat, root)
 
     def reduce(self, x: Array, root: int = 0) -> None:
-        """Replace the root's `x` with the sum over all ranks. The others keep theirs."""
+        """Replace `x` on the rank `root` with the sum of every rank's `x`. The others keep theirs."""
         total = x if self.rank == root else self._copy_of(x)
         details = self._root_argument(root)
         with collective(self, "reduce", x, details, is_native=True) as comm, _flat(total) as flat:
             native.reduce(comm, flat, root)
 
     def gather(self, x: Array, root: int = 0) -> Array | None:
-        """On the root, return every rank's `x`, stacked along a new first axis. Elsewhere, None."""
+        """On the rank `root`, return every rank's `x`, stacked along a new first axis. Others get None."""
         with (
             collective(self, "gather", x, self._root_argument(root)) as comm,
             _flat(x, write_back=False) as flat,
@@ -67,7 +74,10 @@ class Comm(Channel):
             return out
 
     def scatter(self, x: Array | None, out: Array, root: int = 0) -> None:
-        """Copy `x[r]` on the root into `out` on rank r. Only the root's `x` is read."""
+        """Deal out the `x` of the rank `root`, so that each rank r gets `x[r]` in its `out`.
+
+        The other ranks may pass None as `x`.
+        """
         with collective(self, "scatter", out, self._root_argument(root)) as comm, _flat(out) as flat:
             chunks: Sequence[Array] = []
             if self.rank == root:
@@ -91,14 +101,17 @@ class Comm(Channel):
         return out
 
     def reduce_scatter(self, x: Array) -> Array:
-        """Return this rank's chunk of the flattened sum, cut as `numpy.array_split` would. `x` is kept."""
+        """Sum every rank's `x`, and return only this rank's chunk of the sum. `x` stays as it is.
+
+        The sum is flattened, and cut into `size` chunks as `numpy.array_split` would cut it.
+        """
         with collective(self, "reduce_scatter", x, ring=True) as comm:
             total = self._copy_of(x).reshape(-1)
             native.reduce_scatter(comm, total)
         return Chunks(total, self.size)[self.rank]
 
     def barrier(self) -> None:
-        """Return once every rank has called."""
+        """Wait until every worker has called this."""
         with collective(self, "barrier", NOTHING, ring=True) as comm:
             native.barrier(comm)
 

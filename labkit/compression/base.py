@@ -16,23 +16,27 @@ _current_tensor: ContextVar[str] = ContextVar("current_tensor", default="")
 
 
 class Compressor:
-    """Packs one float32 tensor at a time into fewer bytes. Subclass it, and pass one as `compression=`."""
+    """A way to pack a gradient into fewer bytes. It works on one float32 tensor at a time.
+
+    Subclass it, define `encode` and `decode`, and pass an instance as `compression=`.
+    """
 
     error_feedback = True
     """Whether what `decode` failed to give back is added to the next gradient, so that nothing is lost."""
 
     allreduce_bucket: Callable[..., None] | None = None
-    """Optionally a method, `allreduce_bucket(comm, x, shapes, state)`, to sum `x` over all ranks in place.
+    """A method that you may define, `allreduce_bucket(comm, x, shapes, state)`, to sum `x` in place.
 
-    Without it, the store "allreduce" has every rank gather and decode every packed gradient. Define it if
-    your method has a cheaper way. `x` is a bucket: tensors of these `shapes`, flat and end to end.
-    `state` is the bucket's own and lasts from step to step; error feedback is then up to you.
+    Without it, the store `allreduce` has every rank gather and decode every packed gradient. Define it if
+    your method has a cheaper way to sum over all ranks. `x` is a bucket, which holds tensors of these
+    `shapes`, flat and end to end. `state` is a dict for this bucket, which lasts from step to step. Error
+    feedback is then up to you.
     """
 
     def encode(self, x: Array, state: dict[str, Any]) -> Array:
-        """Return `x` as an array of `wire_size(x.shape)` bytes.
+        """Return the tensor `x`, packed into an array of `wire_size(x.shape)` bytes.
 
-        `state` is this tensor's own, and lasts from step to step.
+        `state` is a dict for this tensor, which lasts from step to step.
         """
         raise NotImplementedError
 
@@ -41,16 +45,16 @@ class Compressor:
         raise NotImplementedError
 
     def wire_size(self, shape: Shape) -> int:
-        """The bytes that a tensor of this shape is packed into. By default, it is found by encoding one."""
+        """Return the bytes that a tensor of this shape is packed into. By default it encodes one to see."""
         with logging_to(None):  # what a trial logs is no part of the run
             return self.encode(np.ones(shape, "float32"), {}).nbytes
 
     def tensor_name(self) -> str:
-        """Within `encode`, `decode` and `wire_size`: the name of the tensor that the call is for."""
+        """Return the name of the tensor that the present `encode`, `decode` or `wire_size` is for."""
         return _current_tensor.get()
 
     def log(self, name: str, value: float) -> None:
-        """Add a number to the run's `metrics` table."""
+        """Add a number to the table `run.metrics`, under this `name`."""
         log = _current_log.get()
         if log:
             log(name, value)

@@ -16,7 +16,10 @@ _OF_A_HOST = (*_OF_A_GPU, "gpus_per_host", "bus_bandwidth", "bus_curve")
 
 
 class VirtualCluster(Validated):
-    """Pass one as `cluster=` to have times computed, not measured. See docs/virtual-cluster.md.
+    """Hardware that you describe. Pass one as `cluster=`, and times are computed and not measured.
+
+    docs/settings.md#a-virtual-cluster says what each argument means, and docs/virtual-cluster.md says how the
+    times are computed.
 
     >>> VirtualCluster(network="25gbe", gpu="a100", gpus_per_host=8).replace(latency="20 us")
     labkit.VirtualCluster(network='25gbe', gpu='a100', gpus_per_host=8, latency='20 us')
@@ -24,38 +27,106 @@ class VirtualCluster(Validated):
     '3200 Gbit/s'
     """
 
-    machine: str | None = None  # it fills in whichever of the next three and `bandwidth` are not given
-    network: str = "10gbe"
-    gpu: str = "v100"
-    gpus_per_host: Count = 1
-    hosts: Count | None = None  # None: as many as a run can use
-    hosts_per_switch: Count = 32
-    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0  # a switch's hosts' rate, over its uplinks'
-    hosts_per_site: Count | None = None  # None: all are in one place
-    site_bandwidth: str | None = None  # of each site's link to the others
-    site_latency: str | None = None
+    machine: str | None = None
+    """A preset for a whole host, such as `"dgx-h100"`.
 
-    mtbf: str | None = None  # the mean time between failures, of the whole run
+    It sets `gpu`, `gpus_per_host`, `network` and `bandwidth`, except for those that you give yourself.
+    """
+
+    network: str = "10gbe"
+    """A preset for the network between the hosts."""
+
+    gpu: str = "v100"
+    """A preset for each worker's GPU."""
+
+    gpus_per_host: Count = 1
+    """How many GPUs, and so how many workers, each host has."""
+
+    hosts: Count | None = None
+    """How many hosts there are. By default, there are as many as the run needs."""
+
+    hosts_per_switch: Count = 32
+    """How many hosts are joined to each switch."""
+
+    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    """How crowded the links between switches are. With 4, they carry a quarter of what hosts could send."""
+
+    hosts_per_site: Count | None = None
+    """How many hosts are in each site, such as a data centre. By default, all are in one."""
+
+    site_bandwidth: str | None = None
+    """The rate of each site's one link to the others, in each direction. By default it is 1 Gbit/s."""
+
+    site_latency: str | None = None
+    """How much longer a message takes if it goes to another site. By default it is 20 ms."""
+
+    mtbf: str | None = None
+    """The mean time between failures, anywhere in the run. By default, nothing fails."""
+
     jitter: Annotated[NonNegative, Field(le=1)] = 0.0
+    """How much each rank's computing time varies from step to step. With 0.05, it varies by about 5%."""
+
     unfairness: Annotated[NonNegative, Field(le=2)] = 0.0
+    """How unequally connections share a link, as in TCP. It is the spread of their shares' logarithms."""
+
     slow_hosts: dict[Index, Positive] = Field(default_factory=dict)
+    """Hosts that compute slowly. With `{2: 1.5}`, host 2 takes 1.5 times as long."""
+
     slow_links: dict[Index | tuple[Index, Index], Positive] = Field(default_factory=dict)
+    """Links that are slow.
+
+    `{2: 10}` makes the network card of host 2 ten times slower, and `{(0, 3): 10}` does that to the path
+    between hosts 0 and 3.
+    """
 
     # Each of these replaces a preset's figure.
     bandwidth: str | None = None
+    """The rate of all of a host's network cards together."""
+
     link_efficiency: Annotated[Positive, Field(le=1)] | None = None
+    """The share of `bandwidth` that carries your data, and not the network's own headers."""
+
     latency: str | None = None
+    """The time that a message takes to reach another host, however small it is."""
+
     message_cost: str | None = None
-    curve: tuple[tuple[Index, Positive], ...] = ()  # a lone message's bytes, and its seconds
+    """The time that a rank takes to issue a message."""
+
+    curve: tuple[tuple[Index, Positive], ...] = ()
+    """Measured times of a lone message between hosts, as pairs of `(bytes, seconds)`.
+
+    Without it, the time grows in a straight line with the size.
+    """
+
     bus_bandwidth: str | None = None
-    bus_curve: tuple[tuple[Index, Positive], ...] = ()  # a message's bytes, and its seconds on the bus
+    """If you give it, all of a host's GPUs share one bus of this rate."""
+
+    bus_curve: tuple[tuple[Index, Positive], ...] = ()
+    """Measured times of a message on that bus, as pairs of `(bytes, seconds)`."""
+
     server_bandwidth: str | None = None
-    memory: str | None = None  # of each GPU
+    """The rate at which a parameter server reads and writes its memory."""
+
+    memory: str | None = None
+    """The memory of each GPU. By default, a job may use 96% of the preset's.
+
+    A job that needs more raises `OutOfMemory`.
+    """
+
     memory_bandwidth: str | None = None
+    """The rate at which a GPU reads and writes its memory."""
+
     tflops: Positive | None = None
+    """One rate for all arithmetic, whatever its shape and precision, in 10¹² operations a second."""
+
     launch_time: str | None = None
+    """The whole cost of starting one kernel on a GPU. Give a short one to imitate CUDA graphs."""
+
     storage_bandwidth: str | None = None
+    """The rate at which each rank writes its part of a checkpoint. By default it is 1 GB/s."""
+
     restart_time: str | None = None
+    """The time that the workers take to regroup after a failure. By default it is 1 s."""
 
     @field_validator("machine", "network", "gpu", mode="before")
     @classmethod
@@ -121,7 +192,10 @@ class VirtualCluster(Validated):
             fields["bandwidth"] = f"{gigabits:g} Gbit/s"
 
     def replace(self, **changes: Any) -> "VirtualCluster":
-        """This cluster with some settings changed. A new network or machine drops the old one's figures."""
+        """Return a copy of this cluster with some arguments changed.
+
+        A new `network` or `machine` drops the figures that you gave for the old one, such as its `bandwidth`.
+        """
         stale = {"curve"} if changes.keys() & {"bandwidth", "link_efficiency", "latency"} else set()
         if "network" in changes:
             stale = set(_OF_A_NETWORK)

@@ -21,7 +21,7 @@ class Deployment(Group):
     workers: Annotated[
         Count,
         About(
-            "Each has one GPU or core",
+            "How many workers train the model. Each has one GPU, or one core",
             live=True,
             affects_speed=True,
             affects_layout=True,
@@ -30,7 +30,7 @@ class Deployment(Group):
     servers: Annotated[
         Index,
         About(
-            "A store without servers ignores it",
+            "How many parameter servers hold the weights. A store without servers ignores this",
             default="1; 0 for `spmd`",
             affects_speed=True,
             affects_layout=True,
@@ -39,35 +39,43 @@ class Deployment(Group):
     colocate: Annotated[
         Literal["auto", True, False],
         About(
-            "Whether servers share the workers' Dask workers or hosts. By default they do only if there are "
-            "no spare ones",
+            "Whether servers share the Dask workers or hosts on which the workers run. By default, they do "
+            "so only if there are no spare ones",
             affects_speed=True,
         ),
     ] = "auto"
     rank_order: Annotated[
         tuple[Index, ...] | None,
-        About("The place that each rank takes", default="in order", affects_speed=True),
+        About(
+            "The place in the cluster that each rank takes. For example, `[1, 0]` swaps two workers, which "
+            "shows whether a slow rank's cause is its machine",
+            default="in order",
+            affects_speed=True,
+        ),
     ] = None
     device: Annotated[Literal["auto", "cpu", "gpu"], About("Whether workers use [GPUs](gpus.md)")] = "auto"
     transport: Annotated[
         Literal["auto", "shm", "tcp", "nccl", "mpi"],
         About(
-            "Shared memory needs Linux and one host, and MPI its [launcher](clusters.md#launchers). Auto "
-            "uses NCCL and shared memory wherever it can, and the run's summary says what carried the bytes"
+            "What carries the bytes between ranks. `shm` is shared memory, which needs Linux and a single "
+            "host. `mpi` needs [its launcher](clusters.md#launchers)"
         ),
     ] = "auto"
     timeout: Annotated[
         Positive,
         About(
-            "Seconds for which [nothing may happen](failures.md#slow-or-dead) on any rank. On a virtual "
-            "cluster, real seconds for which a rank may compute without a call to `Comm`"
+            "The run fails if [nothing happens on any rank](failures.md#slow-or-dead) for this many "
+            "seconds. On a virtual cluster, it is the real seconds for which a rank may compute without a "
+            "call to `Comm`"
         ),
     ] = _USUAL_TIMEOUT
-    queue_timeout: Annotated[NonNegative, About("Seconds to wait for Dask workers")] = 600.0
+    queue_timeout: Annotated[
+        NonNegative, About("How many seconds the run waits for enough Dask workers to be free")
+    ] = 600.0
     stragglers: Annotated[
         tuple[Straggler, ...],
         About(
-            '`[labkit.Straggler(rank=0, phase="backward", delay=0.02)]`, or `factor=2`',
+            'Ranks to slow down on purpose, as in `[labkit.Straggler(rank=0, phase="backward", delay=0.02)]`',
             flag=False,  # its flag may be repeated, so the command adds that itself
             live=True,
             affects_speed=True,
@@ -76,13 +84,16 @@ class Deployment(Group):
     seed: Annotated[
         Index,
         About(
-            "Of the weights, the shuffling, dropout and virtual jitter", control="seed", affects_speed=True
+            "The seed for all that is random: the first weights, the order of the samples, dropout, and a "
+            "virtual cluster's jitter",
+            control="seed",
+            affects_speed=True,
         ),
     ] = 0
     name: Annotated[
         str | None,
         Field(min_length=1, max_length=100),
-        About("Of the run and its folder", default="the time and the store"),
+        About("The name of the run, and of its folder", default="the time and the store"),
     ] = None
 
     @field_validator("stragglers", mode="before")

@@ -6,10 +6,15 @@ from labkit.config.validated import Index, Validated
 
 
 class Fault(Validated):
-    """Make one worker or server fail, once, when it comes to `step`.
+    """A failure that you cause on purpose. Give a list of these as the setting `faults`.
 
-    "kill" ends its process, "freeze" makes it hang, and "raise" raises an exception in it.
-    "corrupt" makes a worker send noise in place of its gradients, from then to the end of the run.
+    It strikes once, when the worker with this `rank` comes to `step`. With `role="server"`, it strikes a
+    server instead. `kind` says what happens.
+
+    - `"kill"` ends the rank's process.
+    - `"freeze"` makes it hang.
+    - `"raise"` raises an exception in it.
+    - `"corrupt"` makes a worker send noise in place of its gradients, until the run ends.
 
     >>> print(Fault(rank=1, step=20, kind="kill"))
     kill worker 1 at step 20

@@ -22,16 +22,23 @@ class ModelSettings(Group):
     model: Annotated[
         Any,
         About(
-            "A [built-in name, a `labkit.nn` model or a PyTorch module](models.md), or a "
-            "[`Profile`](virtual-cluster.md#profiles)"
+            "The model to train. Give a [built-in name, a `labkit.nn` model or a PyTorch "
+            "module](models.md), or a [`Profile`](virtual-cluster.md#profiles) to study speed alone"
         ),
     ] = "mlp"
     loss: Annotated[
-        Any, About("For a [PyTorch module](pytorch.md#losses)", default="cross-entropy", flag=False)
+        Any,
+        About(
+            "The [loss function](pytorch.md#losses) for a PyTorch module", default="cross-entropy", flag=False
+        ),
     ] = None
     forward: Annotated[
         Any,
-        About("In place of `loss`: a function of the module and a batch, which gives the loss", flag=False),
+        About(
+            "A function that takes a PyTorch module and a batch, and returns the loss. Give it in place of "
+            "`loss`",
+            flag=False,
+        ),
     ] = None
     callbacks: Annotated[
         tuple[Any, ...],
@@ -40,7 +47,7 @@ class ModelSettings(Group):
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"],
         About(
-            "The [precision](algorithms.md#half-precision) of the passes",
+            "The [precision](algorithms.md#half-precision) of the forward and backward passes",
             control="precision",
             affects_speed=True,
             affects_layout=True,
@@ -49,7 +56,8 @@ class ModelSettings(Group):
     tf32: Annotated[
         bool,
         About(
-            "On a real GPU, let float32 products use [tensor cores](gpus.md#speed), at 11 significant bits"
+            "On a real GPU, let float32 matrix products use [tensor cores](gpus.md#speed), which keep only "
+            "11 significant bits"
         ),
     ] = False
 
@@ -67,34 +75,45 @@ class DataSettings(Group):
     dataset: Annotated[
         Any,
         About(
-            "[A name, a path, `(X, y)`](data.md), or [whatever PyTorch can load](pytorch.md#data)",
+            "The data to train on. Give [a name, a path or arrays `(X, y)`](data.md), or [anything that "
+            "PyTorch can load](pytorch.md#data)",
             needs_data=True,
         ),
     ] = "digits"
     collate: Annotated[
         Any,
-        About("For a PyTorch module: a function from a list of samples to a batch", "PyTorch's", flag=False),
+        About(
+            "A function that turns a list of samples into a batch, for a PyTorch module",
+            "PyTorch's",
+            flag=False,
+        ),
     ] = None
     label: Annotated[
         str | int | None,
         About(
-            "The name or position of a table's column of labels",
+            "The name or position of the column to predict, if the data is a table",
             default="found if it is clear",
             from_text=name_or_position,
         ),
     ] = None
     scale_features: Annotated[
-        bool, About("[Bring features to a size that trains](data.md#labels-and-scaling)")
+        bool,
+        About(
+            "Whether labkit may [rescale the features](data.md#labels-and-scaling) to a size that trains well"
+        ),
     ] = True
     validation: Annotated[
         Any,
         About(
-            "A dataset, or a fraction to hold out. The same samples are held out whatever the seed",
+            "The samples on which accuracy is measured. Give a dataset, or the fraction of `dataset` to "
+            "hold out. The same samples are held out whatever the seed",
             default="the set's test part, else 0.2",
             from_text=fraction_or_dataset,
         ),
     ] = None
-    top_k: Annotated[Count, About("For `top_k_accuracy`")] = 5
+    top_k: Annotated[
+        Count, About("How many of the model's best guesses count in the column `top_k_accuracy`")
+    ] = 5
 
 
 class DurationSettings(Group):
@@ -102,21 +121,25 @@ class DurationSettings(Group):
 
     epochs: Annotated[
         Count | None,
-        About("End after so many passes over the data", default="20, if no limit is given", control="epochs"),
+        About(
+            "End after this many passes over the data", default="20, if no limit is given", control="epochs"
+        ),
     ] = None
     steps: Annotated[
         Count | None,
         About(
-            "End after so many steps of each worker",
+            "End after this many steps of each worker",
             default="none; 10 for a `Profile` with no limit",
             control="steps",
         ),
     ] = None
-    max_seconds: Annotated[Positive | None, About("End after this long, on the run's own clock")] = None
+    max_seconds: Annotated[
+        Positive | None, About("End after this many seconds. On a virtual cluster, they are virtual seconds")
+    ] = None
     checkpoint_every: Annotated[
         Count | None,
         About(
-            "Steps between [checkpoints](checkpoints.md). One is always made at the end",
+            "Save a [checkpoint](checkpoints.md) after every so many steps. One is always saved at the end",
             default="none; with `restarts`, as often as is cheap",
             control="checkpoint every",
             affects_speed=True,
@@ -125,11 +148,14 @@ class DurationSettings(Group):
     changes: Annotated[
         tuple[dict[str, Any], ...],
         About(
-            'What `run.set` is to change, at a step or after so many seconds: `[{"step": 50, "lr": 0.01}]`',
+            "Changes to make during the run, as `run.set` would. Each has a `step` or `seconds` that says "
+            'when, as in `[{"step": 50, "lr": 0.01}]`',
             from_text=json.loads,
         ),
     ] = ()
-    resume: Annotated[str | None, About("A run to continue, or its folder")] = None
+    resume: Annotated[
+        str | None, About("An earlier run to continue from its checkpoint, or that run's folder")
+    ] = None
 
 
 class FailureSettings(Group):
@@ -142,7 +168,7 @@ class FailureSettings(Group):
     min_workers: Annotated[
         Count | None,
         About(
-            "How few workers it may go on with, if there is no replacement for a lost one",
+            "The fewest workers with which the run may go on, if a lost one cannot be replaced",
             default="`workers`; 1 for an async store",
             control="fewest workers",
         ),
@@ -150,7 +176,7 @@ class FailureSettings(Group):
     faults: Annotated[
         tuple[Fault, ...],
         About(
-            'Failures to make on purpose: `[labkit.Fault(rank=1, step=20, kind="kill")]`',
+            'Failures to cause on purpose, as in `[labkit.Fault(rank=1, step=20, kind="kill")]`',
             flag=False,  # its flag may be repeated, so the command adds that itself
         ),
     ] = ()
@@ -167,19 +193,30 @@ class BatchSettings(Group):
     title = "Batch"
 
     batch_size: Annotated[
-        Count, About("The samples in each pass of a worker or a pipeline", live=True, affects_speed=True)
+        Count,
+        About(
+            "How many samples one worker, or one pipeline, takes in each forward pass",
+            live=True,
+            affects_speed=True,
+        ),
     ] = 32
     global_batch_size: Annotated[
         Count,
         About(
-            "The samples in a step of all workers together; give it in place of `batch_size`. "
-            "It may not exceed the dataset",
+            "How many samples all workers together take in a step. Give it in place of `batch_size`. It may "
+            "not be larger than the dataset",
             default="`batch_size` * replicas * `accumulate`",
             live=True,
         ),
     ] = 64
     accumulate: Annotated[
-        Count, About("Micro-batches in a step", control="accumulate", affects_speed=True)
+        Count,
+        About(
+            "How many [micro-batches](glossary.md#micro-batch) go forward and backward before each update "
+            "of the weights",
+            control="accumulate",
+            affects_speed=True,
+        ),
     ] = 1
 
 
@@ -198,7 +235,8 @@ class ParallelSettings(Group):
     sequence_parallel: Annotated[
         bool,
         About(
-            "Those workers also share the tokens, between a layer's matrices",
+            "Whether the workers that share a layer also divide the tokens among them between its matrix "
+            "products, which saves memory",
             control="sequence parallel",
             affects_speed=True,
         ),
@@ -206,7 +244,7 @@ class ParallelSettings(Group):
     pipeline_parallel: Annotated[
         Count,
         About(
-            "The stages of a [pipeline](transformers.md#pipelines)",
+            "How many stages the model is cut into, as a [pipeline](transformers.md#pipelines)",
             control="stages",
             affects_speed=True,
             affects_layout=True,
@@ -215,7 +253,8 @@ class ParallelSettings(Group):
     schedule: Annotated[
         Any,
         About(
-            "The order of a stage's passes, by name or as your own generator",
+            "The order in which a stage makes its forward and backward passes. Give a name, or [your own "
+            "generator](transformers.md#your-own-schedule)",
             control="schedule",
             affects_speed=True,
         ),
@@ -223,7 +262,7 @@ class ParallelSettings(Group):
     virtual_stages: Annotated[
         Count,
         About(
-            "Each stage's chunks of the model, for `interleaved`",
+            "How many separate chunks of the model each stage holds, under the schedule `interleaved`",
             control="chunks a stage",
             affects_speed=True,
             affects_layout=True,
@@ -232,7 +271,7 @@ class ParallelSettings(Group):
     balance_stages: Annotated[
         bool,
         About(
-            "Give the stages equal FLOPs, and not equal numbers of layers",
+            "Give the stages equal amounts of arithmetic, and not equal numbers of layers",
             control="balance stages",
             affects_speed=True,
             affects_layout=True,
@@ -241,7 +280,8 @@ class ParallelSettings(Group):
     recompute: Annotated[
         Literal["selective", "full"] | None,
         About(
-            "[Work out again](transformers.md#memory) attention's weights, or whole layers",
+            "Save memory by [computing activations again](transformers.md#recomputing-activations) in the "
+            "backward pass. `selective` does that for attention's weights, and `full` for whole layers",
             control="recompute",
             affects_speed=True,
         ),
@@ -259,7 +299,8 @@ class UpdateSettings(Group):
     optimizer: Annotated[
         Any,
         About(
-            "A rule of `labkit/optimizer.py`, or a function that [makes PyTorch's](pytorch.md#optimizers)",
+            "The rule that updates the weights. Give a name, or a function that [makes a PyTorch "
+            "optimizer](pytorch.md#optimizers)",
             control="optimizer",
             affects_speed=True,
         ),
@@ -267,7 +308,8 @@ class UpdateSettings(Group):
     lr: Annotated[
         Any,
         About(
-            "The learning rate: a number, or a function of the epochs gone by (a float)",
+            "The learning rate. Give a number, or a function that takes the epochs gone by, as a float, and "
+            "returns the rate",
             default="0.03, or your optimizer's own",
             from_text=float,
             live=True,
@@ -277,38 +319,54 @@ class UpdateSettings(Group):
     momentum: Annotated[
         Fraction,
         About(
-            "How much of the last update carries over; for Adam, beta 1", control="momentum", needs_data=True
+            "How much of the last update carries over into the next. For Adam, this is beta 1",
+            control="momentum",
+            needs_data=True,
         ),
     ] = 0.9
     lamda: Annotated[
         NonNegative,
         About(
-            "How strongly `dcasgd` corrects a stale gradient. The default is MXNet's; gradients here are "
-            "divided by the global batch, so try 1,000",
+            "How strongly the optimizer `dcasgd` corrects a stale gradient. The default is MXNet's. labkit "
+            "divides gradients by the global batch, so try 1,000",
             control="DC-ASGD λ",
             needs_data=True,
         ),
     ] = 0.04
-    wd: Annotated[NonNegative, About("Weight decay", control="weight decay", needs_data=True)] = 0.0
+    wd: Annotated[
+        NonNegative,
+        About(
+            "The weight decay, which pulls every weight towards zero", control="weight decay", needs_data=True
+        ),
+    ] = 0.0
     clip_norm: Annotated[
         Positive | None,
         About(
-            "The largest norm of the summed gradient, or of each async push. It makes the model one bucket, "
-            "so nothing overlaps",
+            "Scale the summed gradient down if its norm is larger than this. An asynchronous store does "
+            "that to each push. The whole model then goes as one bucket, so nothing overlaps",
             control="clip norm",
             affects_speed=True,
             affects_layout=True,
         ),
     ] = None
-    lr_epochs: Annotated[tuple[Positive, ...], About("The epochs at which the rate drops")] = ()
-    lr_factor: Annotated[Positive, About("What each drop multiplies the rate by")] = 0.1
+    lr_epochs: Annotated[tuple[Positive, ...], About("The epochs at which the learning rate drops")] = ()
+    lr_factor: Annotated[Positive, About("What the learning rate is multiplied by at each drop")] = 0.1
     warmup_epochs: Annotated[
         NonNegative,
-        About("Epochs in which the rate rises linearly from zero", control="warm-up", needs_data=True),
+        About(
+            "For this many epochs, the learning rate rises in a straight line from zero",
+            control="warm-up",
+            needs_data=True,
+        ),
     ] = 0.0
     lr_scaling: Annotated[
         Literal["linear", "sqrt"] | None,
-        About("How the rate grows with replicas * `accumulate`", control="lr scaling", needs_data=True),
+        About(
+            "Raise the learning rate for a larger batch. It is multiplied by the number of replicas times "
+            "`accumulate`, or by the square root of that",
+            control="lr scaling",
+            needs_data=True,
+        ),
     ] = None
 
     @field_validator("lr")
@@ -337,20 +395,25 @@ class ExchangeSettings(Group):
     kvstore: Annotated[
         Any,
         About(
-            "A [store](algorithms.md#stores), or your own `labkit.Strategy` or `labkit.ServerPolicy`",
+            "The way in which workers combine their gradients. Give the name of a "
+            "[store](algorithms.md#stores), or your own `labkit.Strategy` or `labkit.ServerPolicy`",
             affects_speed=True,
             affects_layout=True,
         ),
     ] = "dist_sync"
     overlap: Annotated[
         bool,
-        About("Send each bucket as soon as backward has finished it", control="overlap", affects_speed=True),
+        About(
+            "Send each bucket of gradients as soon as it is complete, while the backward pass goes on",
+            control="overlap",
+            affects_speed=True,
+        ),
     ] = True
     priority: Annotated[
         bool,
         About(
-            "Slice shards to a million values, send the first layers first, and start the next forward pass "
-            "on them. Servers only",
+            "Send the first layers' gradients first, in slices of at most a million values, and start the "
+            "next forward pass as soon as those layers are back. This needs a store with servers",
             control="priority",
             affects_speed=True,
             affects_layout=True,
@@ -359,7 +422,8 @@ class ExchangeSettings(Group):
     bucket_mb: Annotated[
         NonNegative,
         About(
-            "The most megabytes in a bucket. A layer is never split, so 0 gives one bucket a layer",
+            "The most megabytes of gradients that are sent together, as one bucket. A layer is never split, "
+            "so 0 gives each layer a bucket of its own",
             control="bucket (MB)",
             affects_speed=True,
             affects_layout=True,
@@ -368,7 +432,8 @@ class ExchangeSettings(Group):
     placement: Annotated[
         Literal["balanced", "hashed"],
         About(
-            "Which server holds which shard. Hashing is MXNet's rule, and can make a hot server",
+            "How the weights are shared out among the servers. `hashed` is MXNet's rule, and can leave one "
+            "server with far more work than the rest",
             control="placement",
             affects_speed=True,
             affects_layout=True,
@@ -377,8 +442,9 @@ class ExchangeSettings(Group):
     algorithm: Annotated[
         Any,
         About(
-            "An [allreduce](algorithms.md#collectives) by name, or your function. For `allreduce`, "
-            "`local_sgd`, `diloco` and `elastic`",
+            "The [allreduce algorithm](algorithms.md#collectives), as a name or as your own function. The "
+            "stores `allreduce`, `local_sgd`, `diloco` and `elastic` use it. "
+            "You cannot combine it with `compression`",
             control="algorithm",
             affects_speed=True,
         ),
@@ -386,8 +452,8 @@ class ExchangeSettings(Group):
     compression: Annotated[
         Any,
         About(
-            'A [name](algorithms.md#compression), a dict such as `{"type": "topk", "ratio": 0.05}`, or a '
-            "`labkit.Compressor`",
+            "How to [compress](algorithms.md#compression) gradients before they are sent. Give a name, a "
+            'dict such as `{"type": "topk", "ratio": 0.05}`, or a `labkit.Compressor`',
             from_text=name_or_json,
             control="compression",
             affects_speed=True,
@@ -396,12 +462,17 @@ class ExchangeSettings(Group):
     ] = None
     max_lag: Annotated[
         Index,
-        About("How many steps ahead `dist_ssp` lets a worker get", control="max lag", affects_speed=True),
+        About(
+            "How many steps a worker may get ahead of the slowest, in the store `dist_ssp`",
+            control="max lag",
+            affects_speed=True,
+        ),
     ] = 2
     backup_workers: Annotated[
         Index,
         About(
-            "`dist_sync` goes on once [all but so many](servers.md#backup-workers) have pushed",
+            "How many of the slowest workers the store `dist_sync` [does not wait "
+            "for](servers.md#backup-workers) in each step",
             control="backup workers",
             affects_speed=True,
             affects_layout=True,
@@ -410,13 +481,20 @@ class ExchangeSettings(Group):
     local_steps: Annotated[
         Count,
         About(
-            "Steps between the averages of `local_sgd`, `diloco` and `elastic`",
+            "How many steps each worker takes on its own before the workers average, in the stores "
+            "`local_sgd`, `diloco` and `elastic`",
             control="local steps",
             affects_speed=True,
         ),
     ] = 4
     outer_lr: Annotated[
-        Positive, About("The rate of `diloco`'s outer step", control="outer rate", needs_data=True)
+        Positive,
+        About(
+            "The learning rate of the outer step, which the store `diloco` takes each time the workers "
+            "average",
+            control="outer rate",
+            needs_data=True,
+        ),
     ] = 0.7
     outer_momentum: Annotated[
         Fraction, About("The momentum of `diloco`'s outer step", control="outer momentum", needs_data=True)
@@ -424,7 +502,7 @@ class ExchangeSettings(Group):
     moving_rate: Annotated[
         Annotated[float, Field(gt=0, le=1)],
         About(
-            "How far the centre of `elastic` moves towards the workers' mean",
+            "How far the store `elastic` moves its central copy of the weights towards the workers' mean",
             control="moving rate",
             needs_data=True,
         ),
@@ -432,7 +510,8 @@ class ExchangeSettings(Group):
     shard_size: Annotated[
         Count | None,
         About(
-            "`zero2` and `fsdp` [shard](transformers.md#sharding) within groups of so many replicas",
+            "How many replicas [share one copy](transformers.md#sharding) of the state, in the stores "
+            "`zero2` and `fsdp`",
             default="all of them",
             control="shard size",
             affects_speed=True,
@@ -442,8 +521,9 @@ class ExchangeSettings(Group):
     async_scale: Annotated[
         Literal["global", "local", "staleness"],
         About(
-            "Which batch an async push is divided by. MXNet takes the local one, which can ruin "
-            'training. `"staleness"` does too, but [lowers a stale one\'s rate](servers.md#stale-gradients)',
+            "Which batch a gradient is divided by in an asynchronous store. `global` is that of all "
+            "workers. `local` is the worker's own, as in MXNet, and can ruin training. `staleness` is like "
+            "`local`, but [lowers the rate for a stale gradient](servers.md#stale-gradients)",
             control="divide by",
             needs_data=True,
         ),

@@ -9,9 +9,14 @@ from labkit.errors import ConfigError
 
 
 class Straggler(Validated):
-    """Slow one phase of one rank, by `delay` seconds a step, `factor` times, or both.
+    """A rank that you slow down on purpose. Give a list of these as the setting `stragglers`.
 
-    "update" slows whoever runs the optimizer: server `rank` if the run has servers, else worker `rank`.
+    `phase` is the part of each step to slow: `"data"`, `"forward"`, `"backward"`, `"copy"` or `"update"`.
+    `delay` adds so many seconds to it, once a step, and `factor` makes it so many times as long. Give either
+    or both.
+
+    `"update"` slows whoever runs the optimizer. That is server `rank` if the run has servers, and otherwise
+    worker `rank`.
 
     >>> print(Straggler(rank=0, phase="backward", delay=0.02))
     rank 0 backward +20 ms

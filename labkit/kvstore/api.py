@@ -43,7 +43,12 @@ def create(
     local_steps: int = 4,
     algorithm: Any = "auto",
 ) -> "KVStore":
-    """Open a store, by name or from your own class. Every worker opens the same stores, in the same order."""
+    """Open a key-value store on this worker, and return it as a `KVStore`.
+
+    `name` is one of the stores in docs/algorithms.md#stores, or your own `Strategy` or `ServerPolicy`. The
+    arguments after `comm` are as in docs/settings.md#exchange. Every worker must open the same stores, in the
+    same order.
+    """
     settings = ExchangeSettings(
         kvstore=name, placement=placement, max_lag=max_lag, local_steps=local_steps, algorithm=algorithm
     )
@@ -51,13 +56,24 @@ def create(
 
 
 class KVStore:
-    """Made by `create`. Keys are ints or strings. Each call takes one with its array, or a list of each."""
+    """What `create` returns: a store that holds an array for each key, shared by all workers.
+
+    A key is an int or a string. Each call takes one key with its array, or a list of keys with a list of
+    arrays. A message with a higher `priority` overtakes those that have not yet left.
+    """
 
     def __init__(self, comm: Comm, settings: ExchangeSettings):
         check_pairing(settings)
+
         self.type = name_of(settings.kvstore)
+        """The store's name, such as `"dist_sync"`."""
+
         self.rank = comm.rank
+        """This worker's rank."""
+
         self.num_workers = comm.size
+        """How many workers share the store."""
+
         if traits_of(settings.kvstore).has_servers:
             _check_reaches_servers(self.type, comm)
         if traits_of(settings.kvstore).catches_up:
@@ -71,7 +87,10 @@ class KVStore:
         self._pushes: Counter[str] = Counter()
 
     def init(self, key: Keys, value: Any, barrier: bool = True) -> None:
-        """Start a key at rank 0's value. On return it is safe to pull, unless `barrier` is False."""
+        """Add a key, which starts with the `value` that rank 0 gives. Every worker must call this.
+
+        It is safe to pull the key as soon as this returns, unless `barrier` is False.
+        """
         for name, (first, *_) in _by_key(key, value):
             if name in self._values:
                 raise ValueError(f"Key {name} has been initialised already; to change it, push.")
@@ -83,15 +102,21 @@ class KVStore:
             self._store.init(name, self._summed([first]), [named(name, first.shape or (1,))], barrier)
 
     def push(self, key: Keys, value: Any, priority: float = 0) -> None:
-        """Send a copy of `value`, or the sum of a list. It never waits for other workers."""
+        """Send a copy of `value` to the store, or the sum of a list of arrays.
+
+        This never waits for other workers.
+        """
         self._start(key, value, None, priority, copy=True)
 
     def pull(self, key: Keys, out: Any, priority: float = 0) -> None:
-        """Fill `out`, or each of a list, with a value that includes this worker's earlier pushes."""
+        """Fill `out`, or each array of a list, with a value that includes this worker's earlier pushes."""
         self.ipull(key, out, priority).wait()
 
     def row_sparse_pull(self, key: Keys, out: Any, priority: float = 0, row_ids: Any = None) -> None:
-        """Pull only these rows. A `RowSparse` then holds just them; an ordinary array keeps its others."""
+        """Pull only the rows whose numbers are in `row_ids`.
+
+        If `out` is a `RowSparse`, it then holds just those rows. An ordinary array keeps its other rows.
+        """
         if row_ids is None:
             raise TypeError("row_sparse_pull needs row_ids, the numbers of the rows to pull.")
         pulls = list(_by_key(key, out))
@@ -105,34 +130,43 @@ class KVStore:
             pull_rows(store, name, rows, targets, priority)
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: float = 0) -> None:
-        """Both in one round trip. Without `out`, the result replaces `value`."""
+        """Push and then pull, in one round trip. Without `out`, the result replaces `value`."""
         self.ipushpull(key, value, out, priority).wait()
 
     def ipush(self, key: Keys, value: Any, priority: float = 0) -> Handle:
-        """Like `push`, but `value` is lent until the handle completes, which may take a whole round."""
+        """Like `push`, but it does not copy `value`, and it returns a handle.
+
+        Leave `value` unchanged until the handle is done, which may be only once every worker has pushed.
+        """
         return self._start(key, value, None, priority)
 
     def ipull(self, key: Keys, out: Any, priority: float = 0) -> Handle:
-        """Like `pull`, but it returns at once. `out` is filled once the handle's `wait` has returned."""
+        """Like `pull`, but it returns a handle at once. `out` is filled once its `wait()` has returned."""
         return self._start(key, None, out, priority)
 
     def ipushpull(self, key: Keys, value: Any, out: Any = None, priority: float = 0) -> Handle:
-        """Like `pushpull`, but it returns at once, and both arrays are lent."""
+        """Like `pushpull`, but it returns a handle at once. Leave both arrays alone until it is done."""
         return self._start(key, value, value if out is None else out, priority)
 
     def broadcast(self, key: Keys, value: Any, out: Any, priority: float = 0) -> None:
-        """`init`, then `pull`."""
+        """Add a key with `init`, and then `pull` it, so that every worker has rank 0's value in `out`."""
         self.init(key, value)
         self.pull(key, out, priority)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
-        """Have pushes treated as gradients. Every worker calls it; later changes to the rate are followed."""
+        """Have the store treat each push as a gradient, and update the key's value with this optimizer.
+
+        Every worker must call it. If you change the optimizer's learning rate later, the store follows.
+        """
         if not isinstance(optimizer, Optimizer):
             raise TypeError("set_optimizer takes the result of labkit.optimizer.create(...).")
         self._optimizer = optimizer
 
     def set_gradient_compression(self, compression: Any) -> None:
-        """Compress pushes: a name, a dict like {"type": "2bit", "threshold": 0.5} or a Compressor."""
+        """Have pushes compressed. Call this before the first `init`.
+
+        `compression` is a name, a dict such as `{"type": "2bit", "threshold": 0.5}`, or a `Compressor`.
+        """
         if self._values:
             raise ValueError("Call set_gradient_compression before the first init.")
         compressor = make_compressor(compression)
@@ -140,12 +174,15 @@ class KVStore:
         self._store.compressor = compressor
 
     def barrier(self) -> None:
-        """Wait for every worker. A pull after it includes all pushes before it, as far as rounds allow."""
+        """Wait until every worker has called this.
+
+        A pull after it includes all pushes before it, except in a round that still lacks a worker's push.
+        """
         self._store.flush()
         self._barriers.barrier()
 
     def save_optimizer_states(self, path: str | os.PathLike[str]) -> None:
-        """Every worker calls it, and rank 0 writes the file."""
+        """Save the optimizer's state, such as momentum. Every worker calls it, and rank 0 writes."""
         self.barrier()
         states = {name: self._store.optimizer_state(name) for name in sorted(self._values)}
         if self.rank == 0:
@@ -153,7 +190,10 @@ class KVStore:
         self._barriers.barrier()
 
     def load_optimizer_states(self, path: str | os.PathLike[str]) -> None:
-        """Every worker calls it, after `init`. Rank 0 reads the file, which may be from another store."""
+        """Load the optimizer's state from a file, which another kind of store may have saved.
+
+        Every worker calls it, after `init`, and rank 0 reads the file.
+        """
         self.barrier()
         content = self._from_rank_0(Path(path).read_bytes() if self.rank == 0 else b"")
         sizes = {name: value.size for name, value in self._values.items()}

@@ -10,9 +10,11 @@ from labkit.kvstore.traits import Traits
 
 
 class ServerPolicy:
-    """Subclass it and pass one as `kvstore=`.
+    """The rules by which a parameter server updates its weights and answers its workers.
 
-    Each shard of the weights gets a copy of its own, and checkpoints save what that keeps on `self`.
+    Subclass it, define `on_push`, and pass an instance as `kvstore=`. Each shard of the weights gets its own
+    copy of the policy, and checkpoints save what that copy keeps on `self`. docs/servers.md describes a
+    `shard` and a `push`.
     """
 
     traits = Traits(
@@ -24,25 +26,35 @@ class ServerPolicy:
         takes_non_finite=True,
         own_settings=frozenset({"servers", "placement", "priority", "async_scale"}),
     )
+    """What labkit needs to know about the policy. To change one, use `ServerPolicy.traits.but(...)`."""
 
     synchronous = False
-    """True: all workers take each step together. The policy is told of a step's pushes in rank order, and
-    once it has dealt with them all, every worker gets the same weights."""
+    """Set this to True to have all workers take each step together.
+
+    The policy is then told of a step's pushes in rank order. Once it has dealt with them all, every worker
+    gets the same weights.
+    """
 
     @classmethod
     def from_settings(cls, settings: ExchangeSettings) -> Self:
-        """How a built-in one is made from its name. You make your own yourself."""
+        """Make a built-in policy from the run's settings. A class of your own does not need this."""
         return cls()
 
     def on_push(self, shard: Shard, push: Push) -> None:
-        """A push has come. It stays in `shard.pending` until you update with it, take it or drop it."""
+        """The server calls this when a worker's gradient, the `push`, has arrived.
+
+        The push stays in `shard.pending` until you update with it, take it or drop it.
+        """
         raise NotImplementedError
 
     def on_finish(self, shard: Shard, rank: int) -> None:
-        """This worker will push no more, and has left `shard.workers`."""
+        """The server calls this when the worker `rank` will push no more, and has left `shard.workers`."""
 
     def may_answer(self, shard: Shard, push: Push) -> bool:
-        """Whether the worker that sent this push may have the weights now. Until then, it waits."""
+        """Return whether the worker that sent this push may have the weights now. Until then, it waits.
+
+        By default, it may have them as soon as its push is no longer pending.
+        """
         return not push.is_pending
 
 

@@ -16,9 +16,10 @@ from labkit.kvstore.update import Update
 
 
 class RowSparse:
-    """An array of this `shape` that is zero but for some rows: `data[i]` is the row `indices[i]`.
+    """An array of this `shape` in which only some rows are not zero, such as an embedding's gradient.
 
-    Rows may come in any order, and those with the same index are summed.
+    `data[i]` is the row with the number `indices[i]`. Rows may come in any order, and those with the same
+    number are summed.
 
     >>> RowSparse(np.ones((3, 2)), [2, 0, 2], shape=(3, 2)).to_dense()
     array([[1., 1.],
@@ -42,7 +43,7 @@ class RowSparse:
 
     @classmethod
     def zeros(cls, shape: Shape, dtype: Any = "float32") -> "RowSparse":
-        """With no rows, for `row_sparse_pull` to fill."""
+        """Return one that has no rows yet, for `row_sparse_pull` to fill."""
         return cls(np.empty((0, *shape[1:]), dtype), [], shape)
 
     def __repr__(self) -> str:
@@ -57,6 +58,7 @@ class RowSparse:
         return math.prod(self.shape)
 
     def to_dense(self) -> Array:
+        """Return the whole array as an ordinary one, with zeros in the other rows."""
         dense = namespace(self.data).zeros(self.shape, self.dtype)
         dense[beside(dense, self.indices)] = self.data
         return dense

@@ -14,24 +14,30 @@ from labkit.kvstore.traits import Traits, built_in
 
 
 class Strategy:
-    """A way to turn every worker's gradients into new weights. Subclass it and pass one as `kvstore=`."""
+    """A way to turn the workers' gradients into new weights, with no servers.
+
+    Subclass it, define `exchange`, and pass an instance as `kvstore=`.
+    """
 
     traits = Traits()
+    """What labkit needs to know about how the strategy behaves, as a `labkit.kvstore.Traits`."""
 
     local = False
-    """A short way to set that one trait."""
+    """Set this to True if each worker trains on its own for a while. It is short for the trait `local`."""
 
     @classmethod
     def from_settings(cls, settings: ExchangeSettings) -> Self:
-        """How a built-in one is made from its name. You make your own yourself."""
+        """Make a built-in strategy from the run's settings. A class of your own does not need this."""
         return cls()
 
     def exchange(
         self, comm: Comm, weights: Array, grads: Array, optimizer: BucketOptimizer, state: dict[str, Any]
     ) -> None:
-        """Update one bucket's flat `weights` in place. `grads` may be overwritten.
+        """Update one bucket's `weights` in place, given this worker's `grads`. Both are flat arrays.
 
-        `state` is this bucket's own, and lasts from step to step.
+        labkit calls this on every worker, once a step for each bucket. You may overwrite `grads`.
+        `optimizer.update(weights, grads)` takes one step of the run's optimizer. `state` is a dict for this
+        bucket, which lasts from step to step.
         """
         raise NotImplementedError
 

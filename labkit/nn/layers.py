@@ -116,7 +116,10 @@ def run_back_in_reverse(layers: Sequence[Layer], dy: Array) -> Array:
 
 @dataclass
 class Dense(Layer):
-    """y = x·Wᵀ + b, on each sample flattened. With no `units`, there is one for each class."""
+    """A fully connected layer, y = x·Wᵀ + b, with so many `units` of output.
+
+    It flattens each sample first. If you give no `units`, it has one for each class.
+    """
 
     kind = "dense"
     units: int | None = None
@@ -161,7 +164,7 @@ class Dense(Layer):
 
 @dataclass
 class ReLU(Layer):
-    """y = max(x, 0)."""
+    """The activation function y = max(x, 0), which turns negative values into zero."""
 
     kind = "relu"
 
@@ -175,7 +178,7 @@ class ReLU(Layer):
 
 @dataclass
 class Dropout(Layer):
-    """In training, zero a share `rate` of the values, and scale the rest up to keep their mean."""
+    """In training, set a random share `rate` of the values to zero, and scale the rest to keep the mean."""
 
     kind = "dropout"
     rate: float = 0.5

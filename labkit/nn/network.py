@@ -26,7 +26,10 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 8, 512
 
 
 class Sequential(BlockBlueprint):
-    """Layers applied in order, and then a softmax with cross-entropy. It sizes itself to the data."""
+    """A model that applies these layers in order, and is trained with softmax and cross-entropy.
+
+    It works out each layer's input size from the data.
+    """
 
     def __init__(self, *layers: Layer, name: str = ""):
         if not layers or not all(isinstance(layer, Layer) for layer in layers):

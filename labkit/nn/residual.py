@@ -16,7 +16,10 @@ _Layers = Sequence[InstanceOf[Layer]]
 
 @dataclass
 class Residual(Layer):
-    """y = body(x) + shortcut(x). An empty shortcut passes x on as it is."""
+    """A residual block, y = body(x) + shortcut(x), where each of the two is a list of layers.
+
+    An empty `shortcut` passes x on as it is.
+    """
 
     kind = "residual"
     body: Sequence[Layer]

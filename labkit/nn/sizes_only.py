@@ -31,10 +31,12 @@ class SizesOnlyBlueprint(BlockBlueprint):
 
     @property
     def parameters(self) -> int:
+        """How many parameters the model has."""
         return sum(layer.size for layer in self._layers)
 
     @property
     def megabytes(self) -> float:
+        """The size of those parameters in float32, in millions of bytes."""
         return self.parameters * _BYTES / 1e6
 
     def blocks(self, shape: Shape, classes: int, options: BlockOptions) -> list[Block]:

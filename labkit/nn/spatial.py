@@ -64,10 +64,13 @@ class _Windowed(Layer):
 
 @dataclass
 class Conv(_Windowed):
-    """A convolution, done as one matrix product.
+    """A convolution over images, with so many `channels` of output.
 
-    Each window is copied into a column of a matrix, and each output channel's filter is a row of W. Then
-    y = W·columns, and the gradients are those of a dense layer. This is known as im2col.
+    Each filter is `kernel` pixels square, and moves by `stride` pixels. `padding` adds zeros round the image.
+
+    It is done as one matrix product. Each window is copied into a column of a matrix, and each output
+    channel's filter is a row of W. Then y = W·columns, and the gradients are those of a dense layer. This is
+    known as im2col.
 
     Where the filters are small, the copying would take longer than the product. Then a `DirectConvolution`
     makes the same three products with no columns.
@@ -160,7 +163,10 @@ def _batch_first(x: Array) -> Array:
 
 @dataclass
 class MaxPool(_Windowed):
-    """The largest value of each window. The gradient goes to the first cell that has that value."""
+    """Shrink an image by keeping only the largest value of each window of `kernel` by `kernel` pixels.
+
+    The gradient goes to the first cell that has that value.
+    """
 
     kind = "pool"
     kernel: int = 2
@@ -192,7 +198,7 @@ class MaxPool(_Windowed):
 
 @dataclass
 class GlobalAvgPool(Layer):
-    """Each channel's mean over the whole image."""
+    """Reduce an image to one value for each channel, which is that channel's mean."""
 
     kind = "pool"
 

@@ -15,7 +15,9 @@ from labkit.nn.transformer.blueprint import gpt
 
 
 def mlp(hidden: int | Sequence[int] = (256,)) -> Sequential:
-    """Dense layers of these widths with ReLUs between them, and one output for each class.
+    """Make a multilayer perceptron, a network of dense layers with ReLUs between them.
+
+    `hidden` lists the widths of the hidden layers. A last layer has one output for each class.
 
     >>> [(layer.name, layer.size) for layer in mlp(hidden=(32,)).describe((8, 8), classes=10)]
     [('dense1', 2080), ('dense2', 330)]

@@ -42,7 +42,9 @@ class StepRow(NamedTuple):
     samples: Annotated[Int32, "How many samples this worker trained on"]
     loss: Annotated[Float64, "Their mean loss"]
     lr: Annotated[Float64, "The learning rate"]
-    staleness: Annotated[Int32, "Updates between the worker's pull and its push, on its worst shard"] = -1
+    staleness: Annotated[
+        Int32, "How many updates came between the worker's pull and its push, on the shard that had most"
+    ] = -1
 
 
 @table("spans", sorted_by=("start", "role", "rank"))
@@ -51,14 +53,18 @@ class SpanRow(NamedTuple):
 
     role: Annotated[Text, "`worker` or `server`"]
     rank: Annotated[Int32, "Which worker or server"]
-    lane: Annotated[Text, "`main`; beside it `comm`, `send`, `receive` or `storage`; or `recovery`, `lost`"]
+    lane: Annotated[
+        Text,
+        "`main` for the rank's own work, and `comm`, `send`, `receive` or `storage` for what goes on beside "
+        "it. `recovery` and `lost` show a failure",
+    ]
     step: Annotated[Int64, "The step that it belongs to"]
     phase: Annotated[Text, "What was done, such as `forward` or `push`"]
     start: Annotated[Float64, "When it began"]
     end: Annotated[Float64, "When it ended"]
     bytes: Annotated[Int64, "The size of a transfer"]
-    key: Annotated[Text, "The bucket"]
-    peer: Annotated[Int32, "The server of a transfer; the worker of an async update"]
+    key: Annotated[Text, "The bucket of gradients that it concerns"]
+    peer: Annotated[Int32, "For a transfer, the server. For an asynchronous update, the worker"]
 
 
 @table("epochs", sorted_by=("epoch",))
@@ -74,7 +80,7 @@ class EpochRow(NamedTuple):
 
 @table("updates", sorted_by=("server", "key", "offset", "version"))
 class UpdateRow(NamedTuple):
-    """A row for each push that a shard of an async store applied."""
+    """A row for each push that a shard of an asynchronous store applied."""
 
     server: Annotated[Int32, "The server that holds the shard"]
     key: Annotated[Text, "The bucket that the shard is part of"]
@@ -83,7 +89,7 @@ class UpdateRow(NamedTuple):
     version: Annotated[Int64, "How many updates it had before this one"]
     rank: Annotated[Int32, "The worker that pushed"]
     step: Annotated[Int64, "That worker's step"]
-    staleness: Annotated[Int32, "Updates between that worker's pull and this push"]
+    staleness: Annotated[Int32, "How many updates came between that worker's pull and this push"]
     time: Annotated[Float64, "When it was applied"]
 
 
@@ -101,7 +107,7 @@ class MetricRow(NamedTuple):
 
 @table("usage", sorted_by=("time", "role", "rank"))
 class UsageRow(NamedTuple):
-    """Two to five samples a second of each rank's process, on the measured clock."""
+    """A row for each look at a rank's process. A measured run takes two to five a second."""
 
     role: Annotated[Text, "`worker` or `server`"]
     rank: Annotated[Int32, "Which worker or server"]
@@ -115,7 +121,10 @@ class UsageRow(NamedTuple):
 
 @table("replicas", sorted_by=("step", "rank"))
 class ReplicaRow(NamedTuple):
-    """Up to 64 weights of each worker, at steps 0, 2, 6, 14 and so on, to see whether replicas drift."""
+    """A row for each of up to 64 weights of each worker, to show whether the replicas drift apart.
+
+    They are read at steps 0, 2, 6, 14 and so on.
+    """
 
     rank: Annotated[Int32, "The worker"]
     step: Annotated[Int64, "The step after which the weight was read"]
@@ -139,12 +148,15 @@ class CheckpointRow(NamedTuple):
 
 @table("memory", sorted_by=("time", "rank"))
 class MemoryRow(NamedTuple):
-    """A row whenever the bytes of one kind that a worker holds have changed, after a pass or at its peak."""
+    """A row for each change in the bytes of one kind that a worker holds.
+
+    They are counted after each pass, and at its peak.
+    """
 
     rank: Annotated[Int32, "The worker"]
     time: Annotated[Float64, "When it was counted"]
     kind: Annotated[
-        Text, "`weights`, `gradients`, `optimizer`, `activations` or `buffers`; a script has `other`"
+        Text, "`weights`, `gradients`, `optimizer`, `activations` or `buffers`. A script also has `other`"
     ]
     bytes: Annotated[Int64, "The bytes held"]
 
@@ -165,8 +177,11 @@ class CallRow(NamedTuple):
 
 @table("stand_ins", sorted_by=("time", "rank"))
 class StandInRow(NamedTuple):
-    """A row for each worker of a large virtual run that did what another did, and has only its steps."""
+    """A row for each worker of a large virtual run that was not simulated, because another did the same.
+
+    Such a worker has rows of its own only in `steps`.
+    """
 
     rank: Annotated[Int32, "The worker"]
-    stand_in: Annotated[Int32, "The one whose spans, memory, metrics and checkpoints stand for its own"]
+    stand_in: Annotated[Int32, "The worker whose spans, memory, metrics and checkpoints stand for its own"]
     time: Annotated[Float64, "When their group of workers started"]

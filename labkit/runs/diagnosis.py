@@ -15,19 +15,38 @@ from labkit.record.record import Record
 
 
 class Diagnosis:
-    """Made by `Run.diagnose`. docs/diagnosis.md says how it is reached."""
+    """What `Run.diagnose` returns. Print it to read the whole verdict.
+
+    docs/diagnosis.md says how the verdict is reached, and lists the bottlenecks.
+    """
 
     def __init__(self, record: Record):
         self._steady = SteadyState(record)
         finding = verdict.verdict(self._steady)
+
         self.bottleneck = finding.bottleneck
+        """The name of the main cause, such as `"straggler"`, or None if labkit cannot tell."""
+
         self.rank = finding.rank
+        """The worker or server that is to blame, or None if no single one is."""
+
         self.stage = finding.stage
+        """The stage of a pipeline that is to blame, or the stage of `rank`. Otherwise it is None."""
+
         self.phase = finding.phase
+        """The part of a step in which the time is lost, such as `"data"`, or None."""
+
         self.speedup = float(finding.speedup)
+        """The factor by which the throughput would grow if the main cause were removed."""
+
         self.sentence = finding.sentence
+        """The main cause, in words."""
+
         self.notes = [*finding.notes, *record.info.limits, *caveats(record.info)]
+        """Sentences about lesser causes, and about how far you can trust the verdict."""
+
         self.warnings = verdict.warnings(self._steady)
+        """Sentences about what is wrong with the run's learning, such as a loss that diverges."""
 
     def __repr__(self) -> str:
         warnings = [f"Warning: {warning}" for warning in self.warnings]
@@ -40,14 +59,14 @@ class Diagnosis:
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The evidence by name, as far as this run has it."""
+        """The evidence for the verdict, as a dict of DataFrames. It has only those that suit this run."""
         if self._steady.steps.empty:
             return {}
         tables = {name: evidence.table(self._steady) for name, evidence in EVIDENCE.items()}
         return {name: table for name, table in tables.items() if not table.empty}
 
     def plot(self, name: str | None = None) -> Picture:
-        """One of the `tables` as a chart, or all of them."""
+        """Draw the one of the `tables` that has this `name`. With no name, draw them all."""
         clock = self._steady.record.info.clock
         if name is None:
             return evidence_figure(self.tables, clock)

@@ -43,26 +43,27 @@ class RunHandle:
 
     @property
     def name(self) -> str:
+        """The run's name. Unless you give one, labkit makes it from the time and the store."""
         return self._record.info.name
 
     @property
     def path(self) -> Path | None:
-        """The folder in which it is saved."""
+        """The folder in which the run is saved, or None if it has none."""
         return self._path
 
     @property
     def config(self) -> Any:
-        """The settings that it started with, as attributes."""
+        """The settings with which the run started, as attributes such as `run.config.workers`."""
         return self._config
 
     @property
     def status(self) -> str:
-        """One of "queued", "running", "finished", "stopped" and "failed"."""
+        """How the run stands: `"queued"`, `"running"`, `"finished"`, `"stopped"` or `"failed"`."""
         return self._record.info.status
 
     @property
     def error(self) -> RunError | None:
-        """Why it failed."""
+        """The `RunError` that says why the run failed, or None if it has not failed."""
         saved = self._record.info.error
         if saved is None or self._record.info.live:
             return None
@@ -71,7 +72,14 @@ class RunHandle:
         return error
 
     def set(self, **changes: Any) -> None:
-        """Change `lr`, `batch_size`, `global_batch_size`, `stragglers` or `workers` in the running job."""
+        """Change `lr`, `batch_size`, `global_batch_size`, `stragglers` or `workers` while the job runs.
+
+        Workers that take their steps together all change at the same step. Asynchronous workers each change
+        as soon as they hear. Warm-up and the drops at `lr_epochs` still apply to a new `lr`.
+
+        A new number of `workers` keeps the same global batch, as docs/failures.md#changing-size explains. To
+        plan any of these changes before the run starts, use the setting `changes`.
+        """
         check_can_change(changes)
         has_settings = isinstance(self._latest, Config | Script)
         if self._driver is None or self._driver.ended.is_set() or not has_settings:
@@ -103,12 +111,20 @@ class RunHandle:
             )
 
     def stop(self) -> None:
-        """Let every worker finish the step that they agree on, and save a checkpoint. It returns at once."""
+        """Let every worker finish the step that it is on, and save a checkpoint, so you can resume later.
+
+        This returns at once, so call `wait` if you need the result. A step that shows no sign of life is cut
+        off, after the time that docs/failures.md#slow-or-dead gives.
+        """
         if self._driver:
             self._driver.stop()
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Block until it ends. Raise `RunError` if it failed, or `TimeoutError` if it is still going."""
+        """Wait until the run ends, and return it.
+
+        This raises a `RunError` if the run failed, and a `TimeoutError` if it is still going after `timeout`
+        seconds. Ctrl-C stops the run as `stop` does, and a second Ctrl-C aborts it.
+        """
         with self._stopping_if_interrupted():
             ended = self._wait_for_end(math.inf if timeout is None else timeout)
         if not ended:

@@ -8,12 +8,20 @@ from labkit.runs.starting import start_run
 
 
 def launch(*, cluster: Any = None, **settings: Any) -> Run:
-    """Start a training run, and return it at once. docs/settings.md lists the settings."""
+    """Start a training run in the background, and return its `Run` at once.
+
+    It takes the same arguments as `train`. While the run goes on, you can read its tables, change it with
+    `Run.set`, and end it with `Run.stop`.
+    """
     return start(settings, cluster)
 
 
 def train(*, cluster: Any = None, **settings: Any) -> Run:
-    """`launch`, show a progress bar, and wait for the end."""
+    """Train a model, show a progress bar, and return the `Run` when it has ended.
+
+    docs/settings.md lists what you can give it. `cluster` says where the job runs, and without it labkit
+    starts a cluster on your machine. If the run fails, this raises a `RunError`.
+    """
     run = launch(cluster=cluster, **settings)
     show_bar(run)
     return run.wait()

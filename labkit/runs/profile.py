@@ -27,10 +27,17 @@ class _Arguments(Validated):
 
 
 class Profile(SizesOnlyBlueprint):
-    """A model by name or by its config.json, a PyTorch module, or `megabytes` of weights in equal `layers`.
+    """A model that has only sizes and costs, and no weights. Pass one as `model=` to study speed alone.
 
-    `samples_per_second` is one worker's speed on its own. Without it, a named model's speed follows
-    from its FLOPs and the virtual GPU. With an image model, `megabytes` scales its layers to that total.
+    `model` is a name such as `"resnet50"` or `"llama3-8b"`, the path of a Hugging Face `config.json`, or a
+    PyTorch module. `input_shape` is the shape of one sample, and `seq_len` is the tokens in a transformer's
+    sample. With any model but a transformer, `megabytes` scales the layers to that total.
+
+    `samples_per_second` is the speed of one worker alone. Without it, the speed follows from the model's
+    FLOPs and the virtual GPU.
+
+    With no `model`, give `megabytes` and `samples_per_second`, and the weights are spread over so many equal
+    `layers`. docs/virtual-cluster.md#profiles has more.
 
     >>> Profile("resnet18").parameters, Profile("llama3-8b").parameters
     (11689512, 8030261248)
@@ -69,7 +76,7 @@ class Profile(SizesOnlyBlueprint):
 
     @classmethod
     def transformer(cls, *, samples_per_second: float | None = None, **sizes: Any) -> "Profile":
-        """Of a transformer, with the arguments of `labkit.nn.gpt`."""
+        """Make the profile of a transformer of any size, from the arguments of `labkit.nn.gpt`."""
         return cls(Transformer(Architecture(**sizes)), samples_per_second=samples_per_second)
 
     @classmethod

@@ -32,10 +32,13 @@ def spmd(
     kvstore: Any = None,
     **settings: Any,
 ) -> Results:
-    """Call `function(comm)` on every worker, with `servers` parameter servers beside them, and wait.
+    """Call `function(comm)` on every worker, wait for them all, and return their results by rank.
 
-    It takes the settings that say who runs where. `compression` gives the servers the code of a
-    `Compressor` of your own, for `set_gradient_compression`. `kvstore` does that for a `ServerPolicy`.
+    The list that it returns also has the attribute `run`, a `Run` with the timeline. It takes the settings in
+    docs/settings.md#where, so `servers=1` starts a parameter server beside the workers.
+
+    Servers need the code of any class that you wrote. So if the function uses a `Compressor` or a
+    `ServerPolicy` of your own, also give it here, as `compression` or as `kvstore`.
     """
     if not callable(function):
         raise ConfigError(f"spmd takes a function of one argument, comm; got {function!r:.80}.")

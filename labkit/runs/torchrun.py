@@ -30,9 +30,10 @@ _REPORT_INTERVAL = 1.0  # seconds; seldom, so that watching takes little from th
 def torchrun(
     script: str | os.PathLike[str] | Callable[..., Any], /, *args: Any, cluster: Any = None, **settings: Any
 ) -> Run:
-    """Start a script, or a function, on every worker as torchrun would, and return the run at once.
+    """Start your own PyTorch script on every worker, as torchrun would, and return the `Run` at once.
 
-    `args` are the script's command line, or the function's arguments. docs/torchrun.md lists the settings.
+    `script` is a path or a function. `args` are the script's command line, given one by one, or the
+    function's arguments. docs/torchrun.md#settings lists the other arguments.
     """
     if isinstance(cluster, VirtualCluster):
         raise ConfigError(

@@ -54,7 +54,12 @@ def bench(
     cluster: Any = None,
     **settings: Any,
 ) -> "Bench":
-    """Time a collective on float32 arrays of these sizes in bytes, and check its results."""
+    """Time a collective on float32 arrays of several sizes, check its results, and return a `Bench`.
+
+    `collective` is `"allreduce"`, `"reduce_scatter"`, `"allgather"`, `"broadcast"` or `"reduce"`. `sizes` are
+    in bytes, and by default go from 1 KiB to 64 MiB. For an allreduce, `algorithms` lists the names or
+    functions to compare. The other settings are those in docs/settings.md#where.
+    """
     check_choice("collective", collective, BUS_FACTORS)
     if "algorithm" in settings:
         raise ConfigError("bench takes algorithms=, which may be one or a list.")
@@ -73,14 +78,19 @@ def bench(
 
 
 class Bench(pd.DataFrame):
-    """A row a size and algorithm: `size` in bytes, `time` in seconds, and bandwidths in bytes a second."""
+    """What `bench` returns: a DataFrame with a row for each `algorithm` and `size`.
+
+    `time` is in seconds, and `wrong` counts the values that came out wrong. `algbw` is the size over the
+    time, in bytes a second. `busbw` scales that to the bytes that each link must carry, so that you can
+    compare it with the link's rate.
+    """
 
     @property
     def _constructor(self) -> type["Bench"]:
         return Bench
 
     def plot(self) -> Picture:  # type: ignore[override]
-        """Time and bus bandwidth against size."""
+        """Plot the time and `busbw` against the size, with a line for each algorithm."""
         series = {str(name): rows for name, rows in self.groupby("algorithm", sort=False)}
         return bandwidth_figure(series, self.attrs.get("clock", ""))
 

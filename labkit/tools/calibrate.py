@@ -56,11 +56,13 @@ class _Measurements:
 
 
 def calibrate(cluster: Any = None, *, transport: str = "auto") -> VirtualCluster:
-    """Time messages of many sizes between two hosts, and a rank's arithmetic. It takes a few seconds.
+    """Measure a real cluster, and return a `VirtualCluster` that predicts it.
 
-    All hosts are taken to be like those two. On one host, each process counts as a host of its own.
+    It times messages of many sizes between two hosts, and one rank's arithmetic, which takes a few seconds.
+    It takes all hosts to be like those two. If there is only one host, each process counts as a host.
 
-    Given a file with the output of nccl-tests' `all_reduce_perf`, it fits that and measures nothing.
+    In place of a cluster, you can give the path of a file with the output of nccl-tests' `all_reduce_perf`.
+    It then measures nothing, and fits those times. docs/virtual-cluster.md#calibration has more.
     """
     if _is_a_file(cluster):
         if transport != "auto":

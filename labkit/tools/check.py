@@ -48,7 +48,11 @@ class Costs:
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """`passed`, and a text: the first wrong case, or the costs beside the ring's."""
+    """What `check` returns. It is true if your code passed, and so is its attribute `passed`.
+
+    Print it, or read its `text`, to see the first case that went wrong. For an allreduce that is right, the
+    text sets its costs beside those of the ring.
+    """
 
     passed: bool
     text: str
@@ -61,10 +65,13 @@ class Check:
 
 
 def check(function: Algorithm | Schedule | ServerPolicy, workers: int | None = None) -> Check:
-    """Test `function(comm, x)`, which must sum `x` over all ranks in place, by point-to-point calls alone.
+    """Test an algorithm that you wrote on the virtual cluster, and return a `Check`.
 
-    Or test a pipeline's schedule, `function(stage, stages, micro_batches)`. Or test a `ServerPolicy`,
-    with several numbers of workers or only with so many `workers`.
+    `function` is one of three things.
+
+    - An allreduce, `function(comm, x)`. It must sum `x` over all ranks in place, with no other collective.
+    - A pipeline's schedule, `function(stage, stages, micro_batches)`.
+    - A `ServerPolicy`. It is tried with several numbers of workers, unless you give `workers`.
     """
     if policy := users_policy(function):
         counts = USUAL_WORKERS if workers is None else [checked("workers", workers, Count)]

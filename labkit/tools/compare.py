@@ -21,7 +21,10 @@ _INCIDENTAL = {"rank_order", "seed", "steps", "epochs", "max_seconds"}  # a reru
 
 
 def compare(*runs: Run | str | os.PathLike[str]) -> "Comparison":
-    """Set two or more runs, or their paths, against the first."""
+    """Compare two or more runs with the first of them, and return a `Comparison`.
+
+    You can give each as a `Run`, or as the path of a saved one.
+    """
     given: Any = runs
     if len(given) == 1 and isinstance(given[0], list | tuple):
         given = given[0]
@@ -31,7 +34,7 @@ def compare(*runs: Run | str | os.PathLike[str]) -> "Comparison":
 
 
 class Comparison:
-    """`settings` and `phases` have a column a run. `speedup` is the last's throughput over the first's."""
+    """What `compare` returns. Print it to read how each run differs from the first."""
 
     def __init__(self, runs: list[Run]):
         self._runs = runs
@@ -43,10 +46,14 @@ class Comparison:
         settings = pd.DataFrame(columns, dtype=object)
         differing = {name for pair in combinations(runs, 2) for name in _changes(*pair)}
         self.settings = settings[settings.index.isin(differing)]
+        """A DataFrame of the settings in which the runs differ, with a column for each run."""
 
         means = [evidence.phases(diagnosis._steady).mean() for diagnosis in self._diagnoses]
         self.phases = pd.concat(means, axis=1, keys=self._names).fillna(0.0)
+        """A DataFrame of the seconds that a step spends in each phase, with a column for each run."""
+
         self.speedup = runs[-1].throughput / runs[0].throughput
+        """The last run's throughput, divided by the first run's."""
 
     def __repr__(self) -> str:
         lines = []
@@ -66,7 +73,7 @@ class Comparison:
         return render("comparison.html", lines=repr(self).splitlines(), picture=self.plot())
 
     def plot(self) -> Figure:
-        """The runs' curves overlaid, above the time that each spends in each phase."""
+        """Draw the runs' curves together, above the time that each spends in each phase."""
         figure = RunFigure(timeline=False)
         figure.draw([run._record for run in self._runs], labels=self._names)
         if self.phases.empty:

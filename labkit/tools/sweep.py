@@ -18,8 +18,9 @@ from labkit.config.plain import is_plain, to_plain
 from labkit.config.settings import Config
 from labkit.errors import ConfigError, DataError, RunError, check_choice
 from labkit.plots.sweeps import accuracy_figure, learning_figure, scaling_figure
-from labkit.runs.progress import progress_bar
+from labkit.progress_bars import in_notebook, progress_bar
 from labkit.runs.run import Run, load
+from labkit.runtime.virtual.process import spare_processes
 from labkit.tools.sweep_runs import Job, Outcome, outcomes
 from labkit.tools.sweep_tasks import client_of, runs_at_once
 
@@ -49,10 +50,17 @@ def sweep(
     reuse: bool = False,
     **settings: Any,
 ) -> "Sweep":
-    """Train once for each combination of `grid`'s values, `repeats` times, each repeat with the next seed.
+    """Train once for each combination of the values in `grid`, and return a `Sweep` of the results.
 
-    A cell that fails gets a row that says why. After Ctrl-C, the rows so far are returned. With `reuse`,
-    what an earlier sweep has finished is not run again. Virtual runs can be `spread_over` a Dask cluster.
+    `grid` is a dict of lists, such as `{"workers": [1, 2, 4]}`, and `settings` are shared by all runs. Each
+    combination, or cell, is run `repeats` times, each time with the next seed. A run that fails gets a row
+    that says why.
+
+    Virtual runs go side by side, and `at_once` says how many. They run on this machine, unless you give a
+    Dask cluster as `spread_over`.
+
+    In a script, Ctrl-C returns the rows so far. In a notebook, interrupting the kernel stops the whole cell.
+    With `reuse=True`, the runs that an earlier sweep has finished are not made again.
     """
     cells = _cells(grid, settings, cluster)
     for name, count in ("repeats", repeats), ("at_once", 1 if at_once is None else at_once):
@@ -73,9 +81,10 @@ def sweep(
 
     rows = []
     refusals = []  # the errors of cells that could not even start
-    bar = progress_bar(len(jobs), "{n_fmt}/{total_fmt}|{bar}| {elapsed}<{remaining} {desc}")
+    bar = progress_bar(total=len(jobs), bar_format="{n_fmt}/{total_fmt}|{bar}| {elapsed}<{remaining} {desc}")
     with (
         bar,
+        spare_processes.kept(),
         client_of(spread_over) as client,
         closing(outcomes(jobs, at_once or runs_at_once(client), reuse, client)) as coming,
     ):
@@ -88,7 +97,12 @@ def sweep(
                 rows.append(shown | {"scaling": scaling, "repeat": repeat} | _row(outcome))
                 bar.update()
         except KeyboardInterrupt:
-            warnings.warn(f"The sweep was interrupted after {len(rows)} of {len(jobs)} runs.", stacklevel=2)
+            news = f"The sweep was interrupted after {len(rows)} of {len(jobs)} runs."
+            if in_notebook():  # the interrupt is meant for the rest of the cell too, and for the cells after
+                raise KeyboardInterrupt(
+                    f"{news} Those are saved, and reuse=True goes on from them."
+                ) from None
+            warnings.warn(news, stacklevel=2)
     if len(refusals) == len(jobs):
         raise refusals[0]  # the fault is in what the cells share
 
@@ -98,14 +112,18 @@ def sweep(
 
 
 class Sweep(pd.DataFrame):
-    """A DataFrame with a row a run, and plots. Rows may be filtered, and sweeps joined by `pd.concat`."""
+    """What `sweep` returns: a DataFrame with a row for each run, and with some more methods.
+
+    You can filter its rows, or join sweeps with `pd.concat`, and still use those methods.
+    docs/diagnosis.md#sweeping-a-grid describes the columns.
+    """
 
     @property
     def _constructor(self) -> type["Sweep"]:
         return Sweep
 
     def plot_scaling(self) -> Figure:
-        """Throughput and efficiency against workers, with a line for each mix of the other settings."""
+        """Plot throughput and efficiency against workers, with a line for each mix of the other settings."""
         done = self[self["throughput"].notna()]
         if "workers" not in self or done.empty:
             raise ConfigError('plot_scaling needs finished runs of a sweep with "workers" in its grid.')
@@ -114,20 +132,30 @@ class Sweep(pd.DataFrame):
         return scaling_figure(series, _clock(done))
 
     def time_to_accuracy(self, target: float) -> pd.Series:
-        """For each row, the seconds until an epoch first ended with this accuracy. NaN if none did."""
+        """Return the seconds that each run took until an epoch ended with at least this accuracy.
+
+        The time is NaN for a run that never got there.
+        """
         if not (isinstance(target, int | float | np.floating) and 0 < target <= 1):
             raise ConfigError(f"target={target!r} should be an accuracy above 0 and at most 1, such as 0.95.")
         times = [epochs["time"][epochs["accuracy"] >= target].min() for epochs in map(_epochs, self["path"])]
         return pd.Series(times, self.index, float, "time_to_accuracy")
 
     def time_to_accuracy_by_cell(self, target: float) -> pd.DataFrame:
-        """Of each cell's `runs`, how many `reached` the target, and the mean and spread of their times."""
+        """Sum up `time_to_accuracy` over each cell's repeats, as a DataFrame.
+
+        A row has the number of `runs`, how many `reached` the target, and the `mean`, `std`, `min` and `max`
+        of their times.
+        """
         times = self.time_to_accuracy(target).groupby(_series_names(self), sort=False)
         table = pd.DataFrame(times.agg(["size", "count", "mean", "std", "min", "max"]))
         return table.rename(columns={"size": "runs", "count": "reached"})
 
     def plot_learning(self, x: str = "time", y: str = "loss") -> Figure:
-        """Each cell's mean over its repeats, with a band for their spread."""
+        """Plot each cell's learning curve, as the mean of its repeats with a band for their spread.
+
+        `x` is `"time"`, `"steps"` or `"bytes"`, and `y` is `"loss"` or `"accuracy"`.
+        """
         check_choice("x", x, COSTS)
         check_choice("y", y, MEASURES)
         series = {}
@@ -141,7 +169,7 @@ class Sweep(pd.DataFrame):
         return learning_figure(series, x, y, _clock(self))
 
     def plot_time_to_accuracy(self, target: float) -> Figure:
-        """Each run's accuracy over time, and each cell's median time to the `target`."""
+        """Plot each run's accuracy over time, and each cell's median time to reach the `target`."""
         names = _series_names(self)
         # A repeat that never got there counts in the median as the slowest.
         times = self.time_to_accuracy(target).fillna(math.inf).groupby(names).median()

@@ -53,9 +53,10 @@ class _Described(NamedTuple):
 
 
 class Lab:
-    """Controls and live plots for training runs. It takes the same settings as `launch`.
+    """A dashboard for JupyterLab, with controls and live plots. It takes the settings of `train`.
 
-    Given a `run`, live or not, it shows that one, and has no controls but Stop.
+    If you give it a `run` in place of settings, it shows that run, whether it is going or has ended. It then
+    has no controls but Stop.
     """
 
     def __init__(self, run: Run | None = None, /, *, cluster: Any = None, **settings: Any):
@@ -97,16 +98,16 @@ class Lab:
 
     @property
     def runs(self) -> list[Run]:
-        """Every run that this dashboard has started, oldest first."""
+        """A list of every run that this dashboard has started, with the oldest first."""
         return self._history.all()
 
     @property
     def run(self) -> Run | None:
-        """The latest run."""
+        """The latest run, or None if there has been none."""
         return self._history.latest
 
     def start(self) -> Run:
-        """What the Start button does: stop any current run, and launch one from the controls."""
+        """Press the Start button: stop any current run, launch one from the controls, and return it."""
         if self._view.is_closed:
             raise RunError(_CLOSED)
         if self._only_shows:
@@ -126,7 +127,7 @@ class Lab:
         return run
 
     def stop(self) -> None:
-        """What the Stop button does."""
+        """Press the Stop button: stop the current run, or the search for the best settings."""
         if self._tuner.is_busy:
             self._tuner.cancel()
             self._describe_controls()
@@ -134,7 +135,7 @@ class Lab:
             run.stop()
 
     def close(self) -> None:
-        """Stop any run that it started, and free the widgets and plots. `runs` still has them all."""
+        """Stop any run that the dashboard started, and free its widgets and plots. `runs` keeps them all."""
         if not self._only_shows:
             self.stop()
         with self._view.lock:

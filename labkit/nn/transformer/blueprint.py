@@ -75,7 +75,9 @@ def _makes(arguments: dict[str, Any], architecture: Architecture) -> bool:
 
 
 def gpt(*, layers: int = 4, hidden: int = 64, heads: int = 4, seq_len: int = 32, **more: Any) -> Transformer:
-    """A causal transformer in GPT-2's style, or if it is `gated`, in Llama's. docs/transformers.md has more.
+    """Make a transformer that predicts the next token, in GPT-2's style or with `gated=True` in Llama's.
+
+    docs/transformers.md#the-model explains these arguments, and lists the others.
 
     >>> gpt2 = gpt(layers=12, hidden=768, heads=12, seq_len=1024, vocab=50257)
     >>> sum(layer.size for layer in gpt2.describe((), 0))

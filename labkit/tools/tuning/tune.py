@@ -15,11 +15,11 @@ from labkit.kvstore.registry import name_of
 from labkit.nn.block_model import BlockBlueprint, BlockOptions
 from labkit.plots.picture import Picture
 from labkit.plots.tuning import tuning_figure
+from labkit.progress_bars import progress_bar
 from labkit.runs.defaults import in_words
 from labkit.runs.fitting import needs_in_words
 from labkit.runs.plan import checked
 from labkit.runs.profile import Profile
-from labkit.runs.progress import progress_bar
 from labkit.runs.runtimes import runtime_for
 from labkit.runs.task import Task, task_of
 from labkit.runtime.virtual.process import spare_processes
@@ -40,11 +40,13 @@ _ALWAYS_SHOWN = ("kvstore", "batch_size", "accumulate")
 
 
 def tune(*, cluster: Any = None, **settings: Any) -> "Tuning":
-    """Find the quickest way to run a job. It takes `train`'s settings, and chooses those that you leave out.
+    """Search for the quickest way to run a job, and return a `Tuning`.
 
-    A list gives the values to try for one of those. After Ctrl-C, the best so far is returned.
+    It takes the settings of `train`, and chooses those that affect only speed if you leave them out. Give one
+    of those a list, and it tries only the values in the list. After Ctrl-C, it returns the best so far.
+    docs/tuning.md lists what it chooses among.
     """
-    with progress_bar(0, "{n_fmt} tried, {elapsed}") as bar:
+    with progress_bar(total=0, bar_format="{n_fmt} tried, {elapsed}") as bar:
         return tuned(settings, cluster, on_trial=lambda _: bar.update())
 
 
@@ -78,24 +80,33 @@ def tuned(settings: dict[str, Any], cluster: Any, on_trial: Callable[[int], obje
 
 
 class Tuning:
-    """`best` has every setting for `labkit.train`. `table` has the choices that ran, quickest first."""
+    """What `tune` returns. Print it to see the quickest choices."""
 
     def __init__(self, settings: dict[str, Any], trials: Trials, is_complete: bool):
         self.is_complete = is_complete
+        """False if you cut the search short with Ctrl-C."""
+
         ranked = sorted(trials.results, key=trials.seconds)
         self.best = settings | ranked[0]._asdict()
+        """A dict with every setting of the winner, ready for `labkit.train(**found.best)`."""
+
         self.caveats = trials.results[ranked[0]].caveats
+        """A sentence for each way in which the winner goes beyond what has been validated."""
+
         self._clock = "virtual" if isinstance(settings["cluster"], VirtualCluster) else "measured"
         self._capacity = trials.capacity
         self._too_large = len(trials.too_large)
         self._labels = [_label(choice) for choice in ranked]
+
         self.table = pd.DataFrame([_row(choice, trials) for choice in ranked])
+        """A DataFrame with a row for each choice that ran, with the quickest first."""
+
         self.table["shard_size"] = self.table["shard_size"].astype("Int64")
         if self._clock == "measured":
             del self.table["validated"]
 
     def plot(self) -> Picture:
-        """The quickest choices, and every choice's step time against its memory."""
+        """Draw the quickest choices, and every choice's step time against its memory."""
         return tuning_figure(self.table.assign(label=self._labels), self._capacity, self._clock)
 
     def __repr__(self) -> str:
