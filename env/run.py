@@ -4,7 +4,8 @@
     python3 env/run.py pytest
 
 The environment is `.venv` in the checkout. It needs only Python and pip's usual index.
-The tests and the linters get all that they need, PyTorch included. Other commands get labkit alone.
+The tests and the linters get all that they need, PyTorch included. `sphinx-build` gets what builds the
+manual. Other commands get labkit alone.
 """
 
 import hashlib
@@ -22,7 +23,8 @@ VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
 STAMP = VENV / "labkit-stamp"  # the recipe that it was built from, then what was installed
-LAB, EVERYTHING = ".", ".[test,lint]"
+LAB, MANUAL, EVERYTHING = ".", ".[docs]", ".[test,lint]"  # each holds the ones before it
+CONTENTS = {LAB: "labkit", MANUAL: "labkit and Sphinx", EVERYTHING: "labkit, its test tools and PyTorch"}
 CHECKERS = {"pytest", "ruff", "mypy", "lint-imports"}
 
 
@@ -31,11 +33,15 @@ def needs(command: "list[str]") -> str:
     if len(command) > 1 and ROOT / "tests" in Path(os.path.abspath(command[1])).parents:
         return EVERYTHING  # a script among the tests
     program = command[2] if len(command) > 2 and command[1] == "-m" else command[0]
+    if program == "sphinx-build":
+        return MANUAL
     return EVERYTHING if program in CHECKERS else LAB
 
 
 def has(target: str) -> bool:
-    return STAMP.exists() and STAMP.read_text() in (recipe() + target, recipe() + EVERYTHING)
+    targets = list(CONTENTS)
+    enough = targets[targets.index(target) :]
+    return STAMP.exists() and STAMP.read_text() in [recipe() + each for each in enough]
 
 
 def recipe() -> str:
@@ -52,8 +58,7 @@ def is_for_another_python() -> bool:
 
 
 def build(target: str) -> None:
-    what = "labkit" if target == LAB else "labkit, its test tools and PyTorch"
-    print(f"Installing {what} in {VENV}. This takes a few minutes, once.", file=sys.stderr)
+    print(f"Installing {CONTENTS[target]} in {VENV}. This takes a few minutes, once.", file=sys.stderr)
     install = ["-m", "pip", "install", "--quiet", "--no-compile", "-c", str(CONSTRAINTS), "-e", target]
     try:
         venv.create(VENV, clear=is_for_another_python(), with_pip=True, symlinks=os.name != "nt")

@@ -32,6 +32,7 @@ _DEFINED_IN = {
     "check": "tools.check",
     "compare": "tools.compare",
     "exercise": "course.exercises",
+    "grade": "course.grading",
     "launch": "runs.launch",
     "load": "runs.run",
     "mystery": "course.mysteries",

@@ -1,7 +1,7 @@
 """Names that have moved since a release, kept working at their old places. Nothing in labkit uses these.
 
-The course's notebooks also import `kvstore.shard.Shard`, `kvstore.strategies.Zero` and
-`training.passes.Passes`, to show their source. Students keep copies, so list those here if they ever move.
+The course's notebooks also import a few private classes and functions, to show their source, and
+tests/test_released.py lists them. Students keep copies, so add those here if they ever move.
 """
 
 import sys

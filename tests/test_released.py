@@ -16,10 +16,18 @@ import labkit
         ("labkit.kvstore.shard", "Shard", "due", "one push from each distinct worker"),
         ("labkit.kvstore.strategies", "Zero", "exchange", "reduce_scatter"),
         ("labkit.training.passes", "Passes", "backward", "the needless wait"),
+        ("labkit.kvstore.policies", "Async", "on_push", "rate"),
+        ("labkit.parallel.recompute", "Recomputed", "backward", "forward"),
+        ("labkit.nn.transformer.layer", "TransformerLayer", "_half", "combine"),
+        ("labkit.kvstore.local_strategies", "DiLoCo", "_outer_step", "momentum"),
     ],
 )
 def test_students_copies_of_the_notebooks_still_show_what_their_text_describes(module, name, method, shows):
     assert shows in inspect.getsource(getattr(getattr(import_module(module), name), method))
+
+
+def test_lesson_12_still_finds_gpipe():
+    assert "All forward passes" in inspect.getsource(import_module("labkit.parallel.schedules").gpipe)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What the course's notebooks need: exercises and mystery runs."""
+"""What the course's notebooks need: the checkers of their exercises, and mystery runs."""

@@ -9,9 +9,11 @@ from labkit.errors import RunError
 
 @contextmanager
 def exercise() -> Iterator[None]:
-    """Put an exercise's tests inside. While it is unanswered, they do not stop the notebook.
+    """Put the tests of an exercise of your own inside `with labkit.exercise():`.
 
-    They then write to stderr, for which nbgrader gives no marks. A wrong answer raises as usual.
+    If they pass, it prints "Right.", and if they fail, the error is raised as usual. While the answer still
+    raises `NotImplementedError`, it only writes a reminder to stderr, so that the notebook can go on.
+    nbgrader gives no marks for that.
     """
     try:
         yield

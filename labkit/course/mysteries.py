@@ -29,7 +29,10 @@ class _Fault(NamedTuple):
 
 
 def mystery(seed: int) -> Run:
-    """A virtual run with one hidden fault, or none. All have the same settings, and only their times tell."""
+    """Return a virtual run with one hidden fault, or none, for a student to diagnose.
+
+    Each `seed` gives another case. All cases have the same settings, so only their times show the fault.
+    """
     if not isinstance(seed, int) or isinstance(seed, bool) or seed < 0:
         raise ConfigError(f"mystery takes a whole number from 0 up; got {seed!r:.80}.")
     fault = _fault(seed)
@@ -49,6 +52,11 @@ def mystery(seed: int) -> Run:
     run._record.info.settings["stragglers"] = []
     run._record.info.cluster = {}
     return load(run.save(new_run_folder(run.name)))
+
+
+def planted(seed: int) -> tuple[str, int | None]:
+    """The bottleneck that this seed's mystery has, and its rank."""
+    return _fault(seed).answer
 
 
 def _fault(seed: int) -> _Fault:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from labkit.errors import DataError
+from labkit.progress_bars import progress_bar
 
 _TIMEOUT = 30  # seconds of silence from the server
 _PIECE_BYTES = 1 << 16
@@ -84,11 +85,9 @@ def _path_to_read(folder: Path, published: Published) -> Path:
 
 def _download(url: str, file: Path, md5: str) -> None:
     import pooch  # slow to import, and most runs download nothing
-    from tqdm.auto import tqdm
 
     as_stored = {"Accept-Encoding": "identity"}  # the checksum is that of the packed file
-    # With disable=None, tqdm draws only in a terminal or a notebook. Pooch sets the real total.
-    with tqdm(desc=file.name, total=1, unit="B", unit_scale=True, disable=None) as bar:
+    with progress_bar(desc=file.name, total=1, unit="B", unit_scale=True) as bar:  # Pooch sets the real total
         downloader = pooch.HTTPDownloader(
             progressbar=bar, chunk_size=_PIECE_BYTES, timeout=_TIMEOUT, headers=as_stored
         )

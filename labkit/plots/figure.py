@@ -80,7 +80,7 @@ class RunFigure:
             loss=self._add_plot("Training loss"),
             validation=self._add_plot("Validation accuracy"),
         )
-        self._plots.throughput.yaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
+        self._plots.throughput.yaxis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(_rate))
         _use_log_axis(self._plots.loss)
         _use_accuracy_axis(self._plots.validation)
         self._judged_by_loss = False
@@ -318,3 +318,11 @@ def _use_accuracy_axis(axes: Axes) -> None:
 
 def _is_blank(axes: Axes) -> bool:
     return axes.dataLim.y0 > axes.dataLim.y1
+
+
+def _rate(value: float, _position: Any = None) -> str:
+    """
+    >>> _rate(0.6), _rate(12_000)
+    ('0.6', '12k')
+    """
+    return f"{value:g}" if value < 1 else EngFormatter(sep="")(value)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from labkit.plots.style import MEMORY, legend_above, tidy
+from labkit.plots.style import GREY, MEMORY, legend_above, tidy
 from labkit.plots.timeline import Timeline
 from labkit.record.memory import peak_by_worker
 from labkit.record.record import Record
@@ -20,6 +20,8 @@ class MemoryPlot:
         self.axes = axes
         self._stack: list[Artist] = []
         self._kinds: list[str] = []
+        # The peak may last only a moment, within a pass, and then the stack does not show it.
+        self._peak = axes.axhline(0, color=GREY, linewidth=0.9, linestyle=":")
         axes.yaxis.set(major_locator=MaxNLocator(3), major_formatter=EngFormatter(unit="B"))
 
     def draw(self, record: Record, timeline: Timeline) -> None:
@@ -33,7 +35,8 @@ class MemoryPlot:
         kinds = [kind for kind in MEMORY if kind in held and held[kind].any()]
 
         peak = EngFormatter(unit="B", places=1)(most)
-        tidy(self.axes, f"Memory of the fullest worker (rank {rank}), at most {peak}")
+        tidy(self.axes, f"Memory of the fullest worker (rank {rank}), at most {peak} (dotted)")
+        self._peak.set_ydata([most, most])
         self.axes.set_ylim(0, _HEADROOM * most or 1)
         if kinds != self._kinds:
             self._kinds = kinds

@@ -1,4 +1,4 @@
-"""The timeline: a row for each rank. A worker's row has its computing above and its traffic below."""
+"""The timeline: a row for each rank, with its computing above and the traffic on its link below."""
 
 import math
 from typing import NamedTuple
@@ -33,7 +33,6 @@ _BANDS = {
     "lost": (0.06, 0.52),
 }
 _THIN_BANDS = {"main": (0, 0.65), "lost": (0, 0.65), "comm": (0.65, 1)}  # for rows of a few pixels
-_SERVER_BAND = (0.2, 0.8)
 
 
 class Shown(NamedTuple):
@@ -95,6 +94,7 @@ class Timeline:
         unit, per_second = ("s", 1) if width >= 2 else ("ms", 1e3)
 
         words = record.words()  # the spans' text columns hold positions in this list
+        spans = _with_servers_links(spans, words)
         left = (spans["start"] - start) * per_second
         right = (spans["end"] - start) * per_second
         top, bottom = self._heights(spans, words, workers=ranks["worker"])
@@ -126,7 +126,6 @@ class Timeline:
         band_of_word = np.array([lanes.get(word, lanes["comm"]) for word in words])
         bands = band_of_word[spans["lane"]]
         on_server = np.array([word == "server" for word in words])[spans["role"]]
-        bands[on_server] = _SERVER_BAND
         rows = np.where(on_server, len(workers) + spans["rank"], np.searchsorted(workers, spans["rank"]))
         top, bottom = bands.T + rows
         return top, bottom
@@ -169,6 +168,17 @@ class Timeline:
                 phases = phase_colours(list(by_colour.values()))
             handles = [Patch(color=colour, label=literal(phase)) for phase, colour in phases.items()]
             legend_above(self._axes, handles, is_crowded)
+
+
+def _with_servers_links(spans: Columns, words: list[str]) -> Columns:
+    """Only the worker records a push or a pull. It crosses the server's link too, so draw it there."""
+    if "server" not in words:
+        return spans
+    is_transfer = np.array([word in ("push", "pull") for word in words])[spans["phase"]]
+    copies = {name: column[is_transfer & (spans["peer"] >= 0)] for name, column in spans.items()}
+    copies["rank"] = copies["peer"]
+    copies["role"] = np.full_like(copies["role"], words.index("server"))
+    return {name: np.concatenate([column, copies[name]]) for name, column in spans.items()}
 
 
 def _by_row(spans: Columns, workers: list[int]) -> Columns:

@@ -14,7 +14,8 @@ from labkit.nn.zoo import MODELS
 
 def is_torch_module(model: Any) -> bool:
     """PyTorch is never imported just to ask."""
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def blueprint_of(settings: ModelSettings) -> Blueprint:

@@ -1,12 +1,11 @@
 """Following a run from a terminal or a cell."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from labkit.analysis import summary
 from labkit.errors import RunError
+from labkit.progress_bars import progress_bar
 from labkit.runs.run import Run
 
 _REFRESH = 0.25  # seconds
@@ -22,19 +21,11 @@ def ticks(run: Run) -> Iterator[None]:
         yield
 
 
-def progress_bar(total: int, layout: str) -> Any:
-    """Where nobody is watching, as in a log file, it draws nothing."""
-    from tqdm.auto import tqdm
-
-    watched = "ipykernel" in sys.modules or sys.stderr.isatty()
-    return tqdm(total=total, bar_format=layout, disable=not watched)
-
-
 def show_bar(run: Run) -> None:
     """Return when the run has ended."""
     with (
         run._stopping_if_interrupted(),
-        progress_bar(100, "{percentage:3.0f}%|{bar}| {elapsed} {desc}") as bar,
+        progress_bar(total=100, bar_format="{percentage:3.0f}%|{bar}| {elapsed} {desc}") as bar,
     ):
         for _ in ticks(run):
             if not bar.disable:

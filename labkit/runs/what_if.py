@@ -28,6 +28,7 @@ from labkit.runs.profile import Profile
 from labkit.runs.script_replay import start_replay
 from labkit.runs.starting import start_run
 from labkit.runs.tables import why_sent_whole
+from labkit.runtime.virtual.process import spare_processes
 
 _LONGEST_NAME = 100
 _AnyReplay = Replay | ScriptReplay
@@ -41,6 +42,7 @@ def what_if(run: RunHandle, changes: dict[str, Any]) -> RunHandle:
     return _start(_changed(_replay_of(run), {"name": name} | changes), saved=True)
 
 
+@spare_processes.kept()
 def fixes(run: RunHandle) -> pd.DataFrame:
     replay = _replay_of(run)
     before = summary.throughput(_simulate(replay))

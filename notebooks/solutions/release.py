@@ -13,7 +13,7 @@ import nbformat
 
 HERE = Path(__file__).parent
 SOLUTIONS = sorted(HERE.glob("*.ipynb"))
-_ANSWER = re.compile(r"^( *)### BEGIN SOLUTION$.*?### END SOLUTION$", re.M | re.S)
+ANSWER = re.compile(r"^( *)### BEGIN SOLUTION$.*?### END SOLUTION$", re.M | re.S)
 
 
 def relocated(solution):
@@ -29,7 +29,7 @@ def relocated(solution):
 def for_students(solution):
     notebook = relocated(solution)
     for cell in notebook.cells:
-        cell.source = _ANSWER.sub(r"\1# YOUR CODE HERE\n\1raise NotImplementedError()", cell.source)
+        cell.source = ANSWER.sub(r"\1# YOUR CODE HERE\n\1raise NotImplementedError()", cell.source)
     return notebook
 
 

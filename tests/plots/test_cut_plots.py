@@ -113,6 +113,7 @@ def test_memory_is_stacked_under_the_timeline(settings, fullest):
         "activations",
     ]
     assert memory.collections[-1].get_paths()[0].vertices[:, 1].max() == run.peak_memory
+    assert list(memory.lines[0].get_ydata()) == [run.peak_memory] * 2
 
 
 def test_a_pipelines_throughput_is_level_to_its_end():

@@ -38,9 +38,8 @@ class TransformerLayer(TransformerBlock):
     ) -> tuple[Array, Any]:
         normed, of_norm = self._norm(w, f"{name}.norm", x)
         inner, of_middle = middle(w, name, self._tensor.gather(normed), length)
-        partial = self._ops.linear(
-            w, f"{name}.out", inner, with_bias=self._tensor.rank == 0
-        )  # it counts once
+        adds_bias = self._tensor.rank == 0  # it must count only once in the sum
+        partial = self._ops.linear(w, f"{name}.out", inner, with_bias=adds_bias)
         return self._ops.add(x, self._tensor.combine(partial)), (of_norm, normed, of_middle, inner)
 
     def _half_backward(

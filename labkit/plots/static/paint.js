@@ -80,6 +80,16 @@ function pixel(colour, opacity) {
   return new Uint32Array(Uint8Array.of(...colour, opacity).buffer)[0];
 }
 
+// Note in a `line` of changes that one more span covers the columns from `left` to `right`.
+function cover(line, left, right) {
+  const first = Math.floor(left);
+  const last = Math.floor(right);
+  line[first] += 1 - (left - first);
+  line[first + 1] += left - first;
+  line[last] -= 1 - (right - last);
+  line[last + 1] -= right - last;
+}
+
 class Painter {
   constructor(spans, rows, isDark) {
     this.spans = spans;
@@ -87,6 +97,7 @@ class Painter {
     this.isDark = isDark;
     this.brushes = spans.phases.map((phase, number) => new Brush(phase, spans.colours[number], isDark));
     this.tracks = rows.tracksOf(spans);
+    this.serverTracks = rows.serverTracksOf(spans);
     this.numberOfWord = Int32Array.from(spans.words, (word) => spans.phases.indexOf(word));
   }
 
@@ -107,7 +118,7 @@ class Painter {
 
   // By track and phase: how much more of each column is covered than of the one before.
   changesOfCover(start, end, width, only) {
-    const { spans, tracks, numberOfWord } = this;
+    const { spans, tracks, serverTracks, numberOfWord } = this;
     const scale = width / (end - start);
     const changes = Array.from({ length: 2 * this.rows.all.length }, () => this.brushes.map(() => null));
     const count = only ? only.length : spans.count;
@@ -116,13 +127,11 @@ class Painter {
       if (spans.end[index] <= start || spans.start[index] >= end || tracks[index] < 0) continue;
       const left = Math.max((spans.start[index] - start) * scale, 0);
       const right = Math.min((spans.end[index] - start) * scale, width);
-      const line = (changes[tracks[index]][numberOfWord[spans.phase[index]]] ??= new Float32Array(width + 2));
-      const first = Math.floor(left);
-      const last = Math.floor(right);
-      line[first] += 1 - (left - first);
-      line[first + 1] += left - first;
-      line[last] -= 1 - (right - last);
-      line[last + 1] -= right - last;
+      const phase = numberOfWord[spans.phase[index]];
+      cover((changes[tracks[index]][phase] ??= new Float32Array(width + 2)), left, right);
+      if (serverTracks[index] >= 0) {
+        cover((changes[serverTracks[index]][phase] ??= new Float32Array(width + 2)), left, right);
+      }
     }
     return changes;
   }

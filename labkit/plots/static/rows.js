@@ -47,11 +47,21 @@ class Rows {
     return tracks;
   }
 
+  // A push or a pull crosses its server's link too, so it also shows on that row's lower track. Others get -1.
+  serverTracksOf(spans) {
+    const isTransfer = spans.words.map((word) => word === "push" || word === "pull");
+    const tracks = new Int32Array(spans.count).fill(-1);
+    for (let index = 0; index < spans.count; index++) {
+      const row = isTransfer[spans.phase[index]] ? this.numbers.server[spans.peer[index]] : undefined;
+      if (row !== undefined) tracks[index] = 2 * row + 1;
+    }
+    return tracks;
+  }
+
   // The top and the height of a track, in pixels.
   band(track) {
     const top = (track >> 1) * this.height;
     const used = this.height - (this.height >= 10 ? 3 : this.height >= 4 ? 1 : 0);
-    if (this.all[track >> 1].ranks[0].role === "server") return track % 2 ? [top + used, 0] : [top, used];
     const upper = Math.round(used * 0.56);
     return track % 2 ? [top + upper, used - upper] : [top, upper];
   }

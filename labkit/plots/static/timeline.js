@@ -232,8 +232,8 @@ class Timeline {
   // Reading spans
 
   spansAt(x, track) {
-    const { spans, tracks } = this.painter;
-    const inTrack = (index) => tracks[index] === track;
+    const { spans, tracks, serverTracks } = this.painter;
+    const inTrack = (index) => tracks[index] === track || serverTracks[index] === track;
     const under = spans.between(this.chart.timeAt(x), this.chart.timeAt(x), inTrack);
     const found = under.length ? under : spans.between(this.chart.timeAt(x - 2), this.chart.timeAt(x + 2), inTrack);
     return found.map((index) => spans.at(index));
