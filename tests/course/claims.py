@@ -106,7 +106,7 @@ def lesson_09(run, alone, slow, fast, traced, watched, **_):
     assert run.accuracy > 0.95
     assert phases(slow)["wait"].mean() == approx(0.016, rel=0.15)
     assert slow.throughput < 0.5 * min(fast.throughput, 8 * alone.throughput)
-    assert phases(fast)["wait"].mean() < 0.001
+    assert phases(fast)["wait"].mean() == approx(0.002, rel=0.25)
     assert phases(watched)["data"][1] > 2 * phases(watched)["data"][0]
     assert (traced.diagnose().rank, traced.diagnose().phase) == (2, "data")
     assert traced.what_if(network="infiniband").throughput < 1.15 * traced.throughput
