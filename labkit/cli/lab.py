@@ -33,8 +33,10 @@ def copy_notebooks(folder: Path) -> list[Path]:
     here = Path(__file__).parent
     source = here / "notebooks" if (here / "notebooks").is_dir() else here.parent.parent / "notebooks"
     notebooks = sorted(source.glob("*.ipynb"))
+    # pip compiles the sample script as it installs, which leaves a folder among the samples.
+    attachments = filter(Path.is_file, [*source.glob("figures/*"), *source.glob("samples/*/*")])
     try:
-        for file in [*notebooks, *source.glob("figures/*"), *source.glob("samples/*/*")]:
+        for file in [*notebooks, *attachments]:
             if not os.path.lexists(copy := folder / file.relative_to(source)):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(file.read_bytes())

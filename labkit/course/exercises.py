@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 from labkit.errors import RunError
 
@@ -13,10 +13,11 @@ def exercise() -> Iterator[None]:
 
     If they pass, it prints "Right.", and if they fail, the error is raised as usual. While the answer still
     raises `NotImplementedError`, it only writes a reminder to stderr, so that the notebook can go on.
-    nbgrader gives no marks for that.
+    nbgrader gives no marks to a cell that writes there, so whatever the tests write goes to stdout.
     """
     try:
-        yield
+        with redirect_stderr(sys.stdout):  # or a mere warning would cost a right answer its marks
+            yield
     except (NotImplementedError, RunError, AssertionError) as error:
         if not _is_unanswered(error):
             raise

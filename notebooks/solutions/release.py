@@ -1,7 +1,7 @@
 """Make the students' notebooks from the worked solutions, which are the ones to edit.
 
 python notebooks/solutions/release.py            # rewrites notebooks/*.ipynb
-python notebooks/solutions/release.py COURSE     # writes COURSE/source/, an nbgrader assignment a lesson
+python notebooks/solutions/release.py COURSE     # writes an nbgrader course, with an assignment a lesson
 """
 
 import re
@@ -14,6 +14,9 @@ import nbformat
 HERE = Path(__file__).parent
 SOLUTIONS = sorted(HERE.glob("*.ipynb"))
 ANSWER = re.compile(r"^( *)### BEGIN SOLUTION$.*?### END SOLUTION$", re.M | re.S)
+NBGRADER_CONFIG = """c = get_config()
+c.Execute.timeout = 180  # seconds for one cell; nbgrader's own 30 are too few for a sweep
+"""
 
 
 def relocated(solution):
@@ -40,12 +43,22 @@ def write_assignment(solution, course):
         return
     nbformat.write(relocated(solution), folder / solution.name)
     for name in re.findall(r"\.\./((?:figures|samples)/[\w.-]+)", solution.read_text("utf-8")):
-        (shutil.copytree if (HERE.parent / name).is_dir() else shutil.copy)(HERE.parent / name, folder / name)
+        if (HERE.parent / name).is_dir():
+            shutil.copytree(HERE.parent / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(HERE.parent / name, folder / name)
+
+
+def write_course(course):
+    for solution in SOLUTIONS:
+        write_assignment(solution, course)
+    if not (config := course / "nbgrader_config.py").exists():
+        config.write_text(NBGRADER_CONFIG, "utf-8")
 
 
 if __name__ == "__main__":
-    for solution in SOLUTIONS:
-        if sys.argv[1:]:
-            write_assignment(solution, Path(sys.argv[1]))
-        else:
+    if sys.argv[1:]:
+        write_course(Path(sys.argv[1]))
+    else:
+        for solution in SOLUTIONS:
             nbformat.write(for_students(solution), HERE.parent / solution.name)

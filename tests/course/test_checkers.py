@@ -1,3 +1,5 @@
+import sys
+
 import nbformat
 import pytest
 from answers import RIGHT, WRONG
@@ -48,6 +50,18 @@ def test_an_empty_answer_only_gets_a_reminder(capsys):
         grade(exercise, source)
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("Not answered yet")) == ("", len(CHECKERS))
+
+
+def test_a_right_answer_that_warns_leaves_stderr_empty_and_so_keeps_its_marks(capsys):
+    def speedup(ratio):
+        print("UserWarning: this is how a warning is shown", file=sys.stderr)
+        return 2 * ratio / (1 + ratio)
+
+    labkit.grade("speedup", speedup)
+    printed = capsys.readouterr()
+    assert printed.err == ""
+    assert printed.out.startswith("UserWarning")
+    assert printed.out.endswith("Right.\n")
 
 
 def test_the_inputs_differ_from_one_check_to_the_next():

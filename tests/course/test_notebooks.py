@@ -10,6 +10,7 @@ from helpers import ROOT, until
 from jupyter_client.manager import start_new_kernel
 from lessons import SOLUTIONS, release
 from nbclient import NotebookClient
+from traitlets.config import PyFileConfigLoader
 
 pytestmark = pytest.mark.untimed
 
@@ -149,7 +150,10 @@ print("the cell went on")
 
 
 def test_an_nbgrader_course_gets_each_lesson_with_its_files(tmp_path):
-    release["write_assignment"](lesson := SOLUTIONS[8], tmp_path)
+    release["write_course"](tmp_path)
+    assert sorted(os.listdir(tmp_path / "source")) == [path.stem for path in SOLUTIONS]
+    assert PyFileConfigLoader("nbgrader_config.py", str(tmp_path)).load_config().Execute.timeout > 90
+    lesson = SOLUTIONS[8]
     folder = tmp_path / "source" / lesson.stem
     assert "### BEGIN SOLUTION" in (folder / lesson.name).read_text("utf-8")
     assert (folder / "samples/ddp/train.py").is_file()

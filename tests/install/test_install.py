@@ -1,3 +1,4 @@
+import compileall
 import os
 import subprocess
 import sys
@@ -26,6 +27,7 @@ def test_a_built_wheel_has_the_notebooks_and_the_data(tmp_path):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))).extractall(tmp_path / "site")
+    assert compileall.compile_dir(tmp_path / "site/labkit/cli", quiet=1)  # as pip does
     script = """
 import pathlib, labkit, labkit.cli.lab
 assert pathlib.Path(labkit.__file__).parent.parent.name == "site"
@@ -44,6 +46,7 @@ print(run.status)
         "figures",
         "samples",
     ]
+    assert os.listdir(tmp_path / "notebooks/samples/ddp") == ["train.py"]
 
 
 def test_every_dependency_is_pinned_and_in_the_conda_environment():
