@@ -175,6 +175,8 @@ def _tensor_parallel(steady: SteadyState, times: StageTimes) -> Finding | None:
             f"{counted(most, 'worker')}, "
             'and pipeline_parallel or kvstore="fsdp" across hosts.'
         )
+        if most == 1:
+            remedy = 'Each host has one worker, so use pipeline_parallel or kvstore="fsdp" instead.'
     else:
         where = "though each group is within a host"
         remedy = "Use a smaller tensor_parallel: each worker then computes more between two collectives."

@@ -41,7 +41,8 @@ class Trial:
     def expect_close(self, got: Any, expected: Any, hint: str, tolerance: float = 1e-6) -> None:
         """`expected` is a number or an array. The `tolerance` is a share of its largest value."""
         if got is None:
-            self.fail(shown(expected), "None", "Your function must end with a return.")
+            hint = "Your function must end with a return. A call that works in place gives None."
+            self.fail(shown(expected), "None", hint)
         if not is_close(got, expected, tolerance):
             self.fail(shown(expected), shown(got), hint)
 

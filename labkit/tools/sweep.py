@@ -99,9 +99,8 @@ def sweep(
         except KeyboardInterrupt:
             news = f"The sweep was interrupted after {len(rows)} of {len(jobs)} runs."
             if in_notebook():  # the interrupt is meant for the rest of the cell too, and for the cells after
-                raise KeyboardInterrupt(
-                    f"{news} Those are saved, and reuse=True goes on from them."
-                ) from None
+                kept = " Those are saved, and reuse=True goes on from them." if rows else ""
+                raise KeyboardInterrupt(news + kept) from None
             warnings.warn(news, stacklevel=2)
     if len(refusals) == len(jobs):
         raise refusals[0]  # the fault is in what the cells share

@@ -115,12 +115,13 @@ def lesson_09(run, alone, slow, fast, traced, watched, **_):
 def lesson_10(too_large, stages, held, again, saved, **_):
     state = sum(too_large.needed[kind] for kind in ("weights", "gradients", "optimizer"))
     assert state == approx(128e9, rel=0.01)
+    assert "82.5 GB" in str(too_large)
     for kvstore, kind in ("zero", "optimizer"), ("zero2", "gradients"), ("fsdp", "weights"):
         assert held[kind][kvstore] == approx(held[kind]["allreduce"] / 8, rel=0.01)
     assert held.weights["zero2"] < held.weights["zero"]
     assert held.activations.nunique() == 1
     assert held.loc["fsdp"].idxmax() == "activations"
-    assert list(held.index[held.sum(axis=1) < 80]) == ["zero2", "fsdp"]
+    assert list(held.index[held.sum(axis=1) < 82.5]) == ["zero2", "fsdp"]
     assert stages["fsdp"].throughput >= stages["allreduce"].throughput
     assert 1.25 < stages["fsdp"].throughput / again.throughput < 4 / 3
     assert saved < 0.2 * held.activations["fsdp"]
@@ -132,10 +133,11 @@ def lesson_11(whole, by_rows, by_columns, gap, split, sharded, **_):
     assert split[1].throughput < 0.5 * split[8].throughput < split[4].throughput < split[8].throughput
     assert phases(split[1])["wait"].mean() > 0.5 * phases(split[1]).sum(axis=1).mean()
     assert split[1].diagnose().bottleneck == "tensor_parallel"
+    assert "Each host has one worker" in str(split[1].diagnose())
     assert sharded[1].throughput > 0.9 * sharded[8].throughput
 
 
-def lesson_12(filled, in_turns, woven, put_off, my_1f1b, job, labkit, **_):
+def lesson_12(filled, in_turns, woven, put_off, my_1f1b, job, apart, labkit, **_):
     for m, run in filled.items():
         idle = run.diagnose().tables["waits"]["bubble"].mean() / (m / run.throughput)
         assert idle == approx(3 / (m + 3), abs=0.015)
@@ -148,8 +150,16 @@ def lesson_12(filled, in_turns, woven, put_off, my_1f1b, job, labkit, **_):
     assert min(woven.throughput, put_off.throughput) > 1.1 * in_turns.throughput
     assert (interleaved > turns).all()
     assert split[3] == approx(split[0], rel=0.05)
+    pink = in_turns.spans.query("phase == 'allreduce'")
+    assert (set(pink["rank"]), set(pink.key)) == ({0, 3}, {"tokens"})
     own = labkit.train(**job, schedule=my_1f1b, accumulate=8)
     assert own.throughput == approx(in_turns.throughput, rel=0.001)
+    fast, slow = (
+        labkit.train(**job | {"cluster": cluster}, accumulate=8)
+        for cluster in (apart, apart.replace(network="10gbe"))
+    )
+    assert fast.throughput > 0.95 * in_turns.throughput
+    assert slow.throughput < 0.6 * fast.throughput
 
 
 def lesson_13(once, intervals, best_interval, rounds, often, seldom, **_):

@@ -23,7 +23,8 @@ def ring(rng: Generator, answer: Answer) -> None:
     if not result.passed:
         raise_if_unanswered(result.text)
         hint = (
-            "Play that case on paper: which chunk does each rank send at each hop, and is it added or copied?"
+            "Play that case on paper. Does each rank send before it waits to receive? "
+            "Which chunk does it send at each hop, and is that added or copied?"
         )
         Trial("sums on 1 to 9 ranks").fail(
             "the sum of all ranks' arrays in x, on each rank", result.text, hint
@@ -75,7 +76,7 @@ def ring_seconds(rng: Generator, answer: Answer) -> None:
         )
         hints = {
             4 * n: "So few bytes take no time. Count the hops, each of which pays the latency.",
-            n * rate // 100: "Each hop pays for both the latency and its bytes.",
+            n * rate // 100: "Each hop pays for both the latency and the bytes of one chunk.",
             n * rate // 2: "A hop carries one chunk, and not the whole array.",
         }
         measured = bench(sizes=list(hints), algorithms="ring", workers=n, cluster=link)

@@ -11,7 +11,15 @@ from labkit.errors import ConfigError, OutOfMemory
 from labkit.runs.profile import Profile
 
 _CLUSTER = VirtualCluster(gpu="h100", gpus_per_host=8, network="infiniband", bandwidth="800 Gbit/s")
-_JOB = {"workers": 96, "global_batch_size": 192, "dtype": "bfloat16", "optimizer": "adamw", "steps": 2}
+_GPUS = 96
+_SEQUENCES = 192  # in a step
+_JOB = {
+    "workers": _GPUS,
+    "global_batch_size": _SEQUENCES,
+    "dtype": "bfloat16",
+    "optimizer": "adamw",
+    "steps": 2,
+}
 _MOST_SECONDS = 11.5  # a step, as the exercise asks
 _CHOICES = (
     "kvstore",
@@ -60,12 +68,13 @@ def plan(rng: Generator, answer: Answer) -> None:
     if not (isinstance(layout, dict) and layout.keys() <= set(_CHOICES)):
         hint = "The job and the cluster are fixed, batch_size follows from the rest, and nothing recomputes."
         trial.fail(f"a dict with some of {', '.join(_CHOICES)}", shown(layout), hint)
+    _expect_equal_micro_batches(trial, layout)
     try:
         run = simulated(_CLUSTER, model=Profile("llama2-70b"), **_JOB, **layout)
     except OutOfMemory as error:
         hint = "Cut the largest kind. Activations shrink with smaller micro-batches and wider tensor groups."
         needs = ", ".join(f"{kind} {size / 1e9:.0f} GB" for kind, size in error.needed.items())
-        trial.fail("a layout that fits in 80 GB", needs, hint)
+        trial.fail("a layout that fits in 82.5 GB", needs, hint)
     except ConfigError as error:
         hint = "96 GPUs are tensor_parallel x pipeline_parallel x replicas, which share 192 samples."
         trial.fail("a layout that labkit can run", str(error), hint)
@@ -75,3 +84,18 @@ def plan(rng: Generator, answer: Answer) -> None:
         hint = " ".join(str(run.diagnose()).splitlines())
         trial.fail(f"a step of at most {_MOST_SECONDS} s", f"{seconds:.2f} s", hint)
     print(f"It fits in {run.peak_memory / 1e9:.0f} GB a GPU, and a step takes {seconds:.2f} virtual seconds.")
+
+
+def _expect_equal_micro_batches(trial: Trial, layout: dict[str, Any]) -> None:
+    """labkit can run unequal ones, but the exercise asks for equal ones. Other faults are left to labkit."""
+    sizes = [layout.get(name, 1) for name in ("tensor_parallel", "pipeline_parallel", "accumulate")]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return
+    tensor, stages, accumulate = sizes
+    replicas, left_over = divmod(_GPUS, tensor * stages)
+    if left_over:
+        return
+    share = _SEQUENCES // replicas
+    if share % accumulate:
+        hint = f"There are {replicas} replicas, so each has {share} of the {_SEQUENCES} sequences."
+        trial.fail(f"an accumulate that divides {share}", str(accumulate), hint)

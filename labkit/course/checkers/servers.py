@@ -31,7 +31,10 @@ def fit(rng: Generator, answer: Answer) -> None:
         for _ in range(_STEPS):
             w -= _RATE * sum(w - target for target in targets)
         for result in results:
-            hint = "Push w - target. Pull into w after every push, so that the next gradient is at the new w."
+            hint = (
+                "Did you set the optimizer, with the right rate? Push w - target, and pull into w after "
+                "every push, so that the next gradient is at the new w."
+            )
             trial.expect_close(result, w, hint, tolerance=1e-5)
 
 
