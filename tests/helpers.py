@@ -14,6 +14,12 @@ from labkit.runtime.job import Job, pack_program
 from labkit.runtime.virtual.simulation import Simulation
 
 ROOT = Path(__file__).parent.parent
+
+# A simulator takes longer to start than most runs take, so a page's or a lesson's virtual runs share theirs.
+KEEP_SIMULATORS = """\
+from labkit.runtime.virtual.process import spare_processes as _spare
+(_kept := _spare.kept()).__enter__()
+"""
 DATA = Path(__file__).parent / "data"
 DDP = ROOT / "notebooks/samples/torch-ddp"
 VIRTUAL = labkit.VirtualCluster()

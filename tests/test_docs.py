@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, python
+from helpers import KEEP_SIMULATORS, ROOT, python
 
 import labkit
 from labkit.config.settings import Config
@@ -13,12 +13,6 @@ from labkit.config.settings import Config
 pytestmark = pytest.mark.untimed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-# A simulator takes longer to start than most examples take to run, so a page's virtual runs share theirs.
-KEEP_SIMULATORS = """\
-from labkit.runtime.virtual.process import spare_processes as _spare
-(_kept := _spare.kept()).__enter__()
-"""
 
 
 def examples(page):

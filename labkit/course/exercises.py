@@ -27,5 +27,5 @@ def exercise() -> Iterator[None]:
 
 
 def _is_unanswered(error: Exception) -> bool:
-    """An error that was raised on a rank arrives inside another, of which only the text tells."""
+    """A rank or a checker wraps the student's error in another, of which only the text tells."""
     return "NotImplementedError" in f"{type(error).__name__} {error}"

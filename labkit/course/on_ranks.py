@@ -11,6 +11,7 @@ from labkit.errors import RunError
 from labkit.runs.launch import start
 from labkit.runs.run import Run
 from labkit.runs.spmd import Results, spmd
+from labkit.tools.bench import bench
 
 CLUSTER = VirtualCluster(network="10gbe", gpu="cpu")
 _TIMEOUT = 10  # real seconds for a rank that loops without a call to `Comm`
@@ -24,21 +25,20 @@ def on_ranks(trial: Trial, function: Callable[[Comm], Any], workers: int, server
     try:
         return spmd(function, workers=workers, servers=servers, cluster=CLUSTER, timeout=_TIMEOUT)
     except RunError as error:
-        raise_if_unanswered(error.summary)
         ending = "\n".join(error.traceback.splitlines()[-_LINES_SHOWN:])
         hint = f"The rank's traceback ends:\n{ending}" if ending else "Every rank must make matching calls."
         trial.fail("every rank to finish", error.summary, hint)
 
 
-def raise_if_unanswered(complaint: str) -> None:
-    """An error that was raised on a rank arrives only as text."""
-    if "NotImplementedError" in complaint:
-        raise NotImplementedError
-
-
 def simulated(cluster: VirtualCluster, **settings: Any) -> Run:
     """A training run that leaves nothing among the student's saved runs."""
     return start(settings, cluster, saved=False).wait()
+
+
+def ring_times(sizes: list[int], workers: int, rate: int, latency: str) -> list[float]:
+    """The seconds of labkit's ring for each size, on ideal links of `rate` bytes a second."""
+    links = VirtualCluster(gpu="cpu", bandwidth=f"{rate / 1e6} MB/s", link_efficiency=1, latency=latency)
+    return list(bench(sizes=sizes, algorithms="ring", workers=workers, cluster=links)["time"])
 
 
 class Call(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, until
+from helpers import KEEP_SIMULATORS, ROOT, until
 from jupyter_client.manager import start_new_kernel
 from lessons import SOLUTIONS, release
 from nbclient import NotebookClient
@@ -16,11 +16,6 @@ pytestmark = pytest.mark.untimed
 
 each_lesson = pytest.mark.parametrize("solution", SOLUTIONS, ids=lambda path: path.stem)
 
-# A simulator takes longer to start than most of a lesson's runs take.
-KEEP_SIMULATORS = """
-from labkit.runtime.virtual.process import spare_processes
-(_kept := spare_processes.kept()).__enter__()
-"""
 # The lesson that first uses one of these must explain it there, which the lessons show by italics.
 TERMS = """
 activations; Adam; allgather; allreduce; asynchronous; backup workers; bandwidth; barrier; bfloat16;

@@ -9,10 +9,8 @@ from numpy.random import Generator
 
 from labkit.comm.allreduce import ring_allreduce
 from labkit.comm.comm import Comm
-from labkit.config.cluster import VirtualCluster
-from labkit.course.on_ranks import Call, Watched, on_ranks, raise_if_unanswered
+from labkit.course.on_ranks import Call, Watched, on_ranks, ring_times
 from labkit.course.trial import Answer, Trial, expect_result
-from labkit.tools.bench import bench
 from labkit.tools.check import check
 
 _LEEWAY = 1.1  # of the time of labkit's own ring
@@ -21,7 +19,6 @@ _LEEWAY = 1.1  # of the time of labkit's own ring
 def ring(rng: Generator, answer: Answer) -> None:
     result = check(answer)
     if not result.passed:
-        raise_if_unanswered(result.text)
         hint = (
             "Play that case on paper. Does each rank send before it waits to receive? "
             "Which chunk does it send at each hop, and is that added or copied?"
@@ -71,16 +68,13 @@ def ring_seconds(rng: Generator, answer: Answer) -> None:
     """The judge is labkit's ring on an ideal link. With few bytes latency rules, and with many the rate."""
     for n in int(rng.integers(2, 5)), int(rng.integers(5, 9)):
         latency, rate = int(rng.integers(1, 9)) / 1000, int(rng.integers(1, 9)) * 100_000_000
-        link = VirtualCluster(
-            gpu="cpu", bandwidth=f"{rate / 1e6} MB/s", link_efficiency=1, latency=f"{latency} s"
-        )
         hints = {
             4 * n: "So few bytes take no time. Count the hops, each of which pays the latency.",
             n * rate // 100: "Each hop pays for both the latency and the bytes of one chunk.",
             n * rate // 2: "A hop carries one chunk, and not the whole array.",
         }
-        measured = bench(sizes=list(hints), algorithms="ring", workers=n, cluster=link)
-        for (nbytes, hint), seconds in zip(hints.items(), measured["time"], strict=True):
+        measured = ring_times(list(hints), n, rate, latency=f"{latency} s")
+        for (nbytes, hint), seconds in zip(hints.items(), measured, strict=True):
             expect_result(answer, seconds, hint, 0.02, n=n, nbytes=nbytes, latency=latency, rate=rate)
 
 

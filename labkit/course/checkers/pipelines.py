@@ -6,7 +6,6 @@ from typing import Any
 
 from numpy.random import Generator
 
-from labkit.course.on_ranks import raise_if_unanswered
 from labkit.course.trial import Answer, Trial, expect_result
 from labkit.errors import ConfigError
 from labkit.parallel.schedules import Action
@@ -47,7 +46,6 @@ def _timetable(trial: Trial, answer: Answer, stages: int, micro_batches: int) ->
         by_stage = [actions_of(schedule, stage, stages, micro_batches, chunks=1) for stage in range(stages)]
         check_for_deadlock(by_stage, chunks=1)
     except ConfigError as error:
-        raise_if_unanswered(str(error))
         expected = "one forward and one backward pass of each micro-batch, in an order that can be followed"
         hint = "Print list(your_schedule(stage, stages, micro_batches)) for each stage of this case."
         trial.fail(expected, str(error).removeprefix("schedule: "), hint)

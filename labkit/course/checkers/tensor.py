@@ -7,10 +7,8 @@ import numpy as np
 from numpy.random import Generator
 
 from labkit.comm.comm import Comm
-from labkit.config.cluster import VirtualCluster
-from labkit.course.on_ranks import Call, Watched, in_words, on_ranks
+from labkit.course.on_ranks import Call, Watched, in_words, on_ranks, ring_times
 from labkit.course.trial import Answer, Trial, expect_result, shown
-from labkit.tools.bench import bench
 
 _Part = tuple[np.ndarray, np.ndarray]  # of `up`, and of `down`
 
@@ -64,9 +62,8 @@ def tensor_seconds(rng: Generator, answer: Answer) -> None:
     for n in 2, int(rng.integers(3, 9)):
         layers, tokens = int(rng.integers(5, 80)), 1024 * int(rng.integers(2, 9))
         hidden, rate = 1024 * int(rng.integers(2, 9)), int(rng.integers(1, 9)) * 100_000_000
-        link = VirtualCluster(gpu="cpu", bandwidth=f"{rate / 1e6} MB/s", link_efficiency=1, latency="1 us")
         nbytes = 2 * tokens * hidden
-        one = float(bench(sizes=[nbytes], algorithms="ring", workers=n, cluster=link)["time"][0])
+        (one,) = ring_times([nbytes], n, rate, latency="1 us")
         hint = f"One allreduce of {nbytes:,} bytes takes {one:.4g} s. How many do forward and backward make?"
         arguments = {"layers": layers, "tokens": tokens, "hidden": hidden, "n": n, "rate": rate}
         expect_result(answer, 4 * layers * one, hint, 0.02, **arguments)
